@@ -1,0 +1,47 @@
+"""The step that SGD and AdamW share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from torch_lowrank._geoopt import ManifoldTensor
+from torch_lowrank.optim._geometry import gradient
+
+Group = dict[str, Any]
+
+
+class FirstOrderOptimizer(Optimizer):
+    """Hands ordinary parameters to torch's own routine, and steps the others on their manifolds."""
+
+    def __init__(
+        self, params: ParamsT, counterpart: Callable[..., Optimizer], **options: Any
+    ) -> None:
+        # torch's optimizer checks the options, and its groups have the keys that schedulers expect.
+        super().__init__(params, counterpart([torch.empty(0)], **options).defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step. Return the loss of `closure`, if there is one."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            active = [p for p in group["params"] if p.grad is not None]
+            if ordinary := [p for p in active if not isinstance(p, ManifoldTensor)]:
+                self._step_ordinary(ordinary, group)
+            for point in active:
+                if isinstance(point, ManifoldTensor):
+                    with torch.autocast(
+                        point.device.type if point.is_cuda else "cpu", enabled=False
+                    ):
+                        grad = gradient(point)
+                        self._step_on_manifold(point, -grad if group["maximize"] else grad, group)
+        return loss
+
+    def _step_ordinary(self, params: list[Any], group: Group) -> None:
+        raise NotImplementedError
+
+    def _step_on_manifold(self, point: ManifoldTensor, grad: Tensor, group: Group) -> None:
+        raise NotImplementedError
