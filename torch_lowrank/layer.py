@@ -1,13 +1,13 @@
 """The layer η = ⟨X, C⟩ + γᵀz + b with C of fixed rank, and its dense form for deployment."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from torch_lowrank._contraction import contract
 from torch_lowrank._geoopt import ManifoldParameter
 from torch_lowrank.manifold import FixedRank, check_count
 
@@ -131,12 +131,11 @@ class LowRankBilinearLayer(_MatrixLayer):
     def forward(self, x: Tensor, z: Tensor | None = None) -> Tensor:
         """Map x (..., m, q) and z (..., p) to η (..., K)."""
         self._check_input(x, z)
-        return self._add_covariates(linear(x.flatten(-2), self.coef().flatten(1), self.bias), z)
+        return self._add_covariates(contract(x, *self.manifold.halves(self.factors), self.bias), z)
 
     def coef(self) -> Tensor:
         """The dense C, (K, m, q). Differentiable, and in the layer's dtype even under autocast."""
-        with _without_autocast(self.factors.device.type):
-            return self.manifold.dense(self.factors)
+        return self.manifold.dense(self.factors)
 
     def svd(self) -> tuple[Tensor, Tensor, Tensor]:
         """U (K, m, r), descending Σ (K, r) and V (K, q, r), with C = U diag(Σ) Vᵀ.
@@ -263,11 +262,3 @@ class DenseBilinearLayer(_MatrixLayer):
     def coef(self) -> Tensor:
         """C, (K, m, q)."""
         return self.weight.unflatten(1, self.shape)
-
-
-def _autocasts(device_type: str) -> bool:
-    return device_type != "meta" and torch.is_autocast_enabled(device_type)
-
-
-def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
-    return torch.autocast(device_type, enabled=False) if _autocasts(device_type) else nullcontext()

@@ -5,7 +5,8 @@ factors and triangular solves alone. Autocast and TF32 therefore cannot touch it
 reads a value on the host.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, bmm
 
 from torch_lowrank._geoopt import Manifold
+from torch_lowrank._modes import is_tracing, without_autocast
 
 Blocks = tuple[Tensor, Tensor, Tensor]
 
@@ -67,14 +69,23 @@ class FixedRank(Manifold):
 
     def unpack_tensor(self, tensor: Tensor) -> Blocks:
         """Views of the three blocks of a point or a tangent."""
-        # Slices, because ONNX cannot fold the constants behind a `split`.
-        end = self.m + self.rank
-        return tensor[..., : self.m, :], tensor[..., self.m : end, :], tensor[..., end:, :]
+        if is_tracing():
+            # ONNX cannot fold the constants behind a split, whose backward pass is the faster.
+            end = self.m + self.rank
+            return tensor[..., : self.m, :], tensor[..., self.m : end, :], tensor[..., end:, :]
+        U, S, V = tensor.split_with_sizes((self.m, self.rank, self.q), dim=-2)
+        return U, S, V
+
+    def halves(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """U (..., m, r) and S Vᵀ (..., r, q), whose product is C. Differentiable."""
+        U, S, V = self.unpack_tensor(x)
+        with without_autocast(x):
+            return U, (bmm if x.ndim == 3 else torch.matmul)(S, V.mT)
 
     def dense(self, x: Tensor) -> Tensor:
         """The matrices U S Vᵀ, (..., m, q). Differentiable."""
-        U, S, V = self.unpack_tensor(x)
-        return U @ (S @ V.mT)
+        with without_autocast(x):
+            return torch.matmul(*self.halves(x))
 
     def svd(self, x: Tensor) -> Blocks:
         """U (..., m, r), descending Σ (..., r) and V (..., q, r). Differentiable."""
@@ -90,9 +101,9 @@ class FixedRank(Manifold):
         Missing and null directions become random ones with a singular value of zero. Those of an
         SVD routine are coordinate axes, which never train if the data is blank there.
         """
-        spare = self.random(*values.shape[:-1], self.m + self.rank + self.q, self.rank,
-                            dtype=values.dtype, device=values.device,
-                            generator=torch.Generator().manual_seed(0))  # fmt: skip
+        size = (*values.shape[:-1], self.m + self.rank + self.q, self.rank)
+        generator = torch.Generator().manual_seed(0)
+        spare = self.random(size, dtype=values.dtype, device=values.device, generator=generator)
         spare_u, _, spare_v = self.unpack_tensor(spare)
         padding = (0, self.rank - values.shape[-1])
         U, values, V = (torch.nn.functional.pad(block, padding) for block in (U, values, V))
@@ -131,36 +142,17 @@ class FixedRank(Manifold):
         U1, V1 = _positive_qr_basis(U), _positive_qr_basis(V)
         return self.pack_point(U1, (U1.mT @ U) @ S @ (V.mT @ V1), V1).to(x.dtype)
 
-    @torch.no_grad()
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """Remove from Up and Vp their parts along U and V."""
-        x, u = torch.broadcast_tensors(x, u)
-        (Ut, _, Vt), (Upt, Mt, Vpt) = self._rows(x), self._rows(u)
-        Upt = Upt.baddbmm(bmm(Upt, Ut.mT), Ut, alpha=-1)
-        Vpt = Vpt.baddbmm(bmm(Vpt, Vt.mT), Vt, alpha=-1)
-        return _packed((Upt, Mt, Vpt), like=u)
+        return self._run(_project, x, u)[0]
 
-    @torch.no_grad()
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         """Turn autograd's gradient [g_U; g_S; g_V] into the tangent projection of ∂loss/∂C.
 
         M = g_S, Up = (I − UUᵀ) g_U S⁺ᵀ and Vp = (I − VVᵀ) g_V S⁺. The inverse is damped: a singular
         value at the level of rounding moves through M alone until it has grown.
         """
-        x, u = torch.broadcast_tensors(x, u)
-        (Ut, St, Vt), (gUt, gSt, gVt) = self._rows(x), self._rows(u)
-        damping = min(max(100 * torch.finfo(x.dtype).eps, _LEAST_DAMPING), 1e-2)
-        inverse = _damped_inverse(St, damping * _norm(St))
-        # One Newton step squares the relative error that the damping leaves.
-        inverse = inverse.baddbmm(bmm(inverse, St), inverse, beta=2, alpha=-1)
-        # Both are the identity on the manifold.
-        grams = torch.cat([bmm(Ut, Ut.mT), bmm(Vt, Vt.mT)])
-        metric_u, metric_v = _inverse_positive(grams).chunk(2)
-        Upt = bmm(bmm(metric_v, inverse.mT), gUt)
-        Vpt = bmm(bmm(metric_u, inverse), gVt)
-        Upt.baddbmm_(bmm(bmm(Upt, Ut.mT), metric_u), Ut, alpha=-1)
-        Vpt.baddbmm_(bmm(bmm(Vpt, Vt.mT), metric_v), Vt, alpha=-1)
-        return _packed((Upt, bmm(bmm(metric_v, gSt), metric_u), Vpt), like=u)
+        return self._run(partial(_gradient, dtype=x.dtype), x, u)[0]
 
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False
@@ -172,36 +164,39 @@ class FixedRank(Manifold):
         """The inner product per free parameter, which gives Adam its usual learning rates."""
         return self.inner(x, u, v, keepdim=True) / self.dimension
 
-    @torch.no_grad()
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """The projector-splitting retraction, of second order.
 
         With Y = C + u, the new U spans Y V and the new matrix is U Uᵀ Y. It stays bounded however
         small the singular values are, and the new bases lie next to the old.
         """
-        x, u = torch.broadcast_tensors(x, u)
-        return _packed(_retract(self._rows(x), self._rows(u)), like=x)
+        return self._run(_retract, x, u)[0]
 
     # The geodesics have no closed form.
     expmap = retr
 
-    @torch.no_grad()
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Project the matrix that `v` stands for at `x` onto the tangent space at `y`."""
-        x, y, v = torch.broadcast_tensors(x, y, v)
-        return _packed(_transport(self._rows(x), self._rows(y), self._rows(v)), like=v)
+        return self._run(_transport, x, y, v)[0]
 
-    @torch.no_grad()
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        x, u, v = torch.broadcast_tensors(x, u, v)
-        start = self._rows(x)
-        end = _retract(start, self._rows(u))
-        return _packed(end, like=x), _packed(_transport(start, end, self._rows(v)), like=v)
+        y, carried = self._run(_retract_and_transport, x, u, v)
+        return y, carried
+
+    def _run(self, kernel: Callable[..., Sequence[Tensor]], *packed: Tensor) -> list[Tensor]:
+        """Apply a function of blocks to packed tensors, and pack each three blocks it returns."""
+        like = packed[0]
+        if any(tensor.shape != like.shape for tensor in packed):
+            return self._run(kernel, *torch.broadcast_tensors(*packed))
+        with torch.inference_mode():  # a tenth faster than no_grad on such small matrices
+            blocks = kernel(*map(self._rows, packed))
+        return [_packed(blocks[i : i + 3], like) for i in range(0, len(blocks), 3)]
 
     def _rows(self, packed: Tensor) -> Blocks:
         """The transposed blocks in float64, with one batch axis. Long rows multiply fastest."""
-        rows = packed.reshape(-1, *packed.shape[-2:]).mT
-        rows = rows.to(torch.float64, memory_format=torch.contiguous_format)
+        if packed.ndim != 3:
+            packed = packed.reshape(-1, *packed.shape[-2:])
+        rows = packed.mT.to(torch.float64, memory_format=torch.contiguous_format)
         first, core, last = rows.split_with_sizes((self.m, self.rank, self.q), dim=2)
         return first, core, last
 
@@ -237,18 +232,44 @@ def check_count(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def _project(point: Blocks, vector: Blocks) -> Blocks:
+    (Ut, _, Vt), (Upt, Mt, Vpt) = point, vector
+    return Upt - Upt @ Ut.mT @ Ut, Mt, Vpt - Vpt @ Vt.mT @ Vt
+
+
+def _gradient(point: Blocks, grad: Blocks, dtype: torch.dtype) -> Blocks:
+    (Ut, St, Vt), (gUt, gSt, gVt) = point, grad
+    damping = min(max(100 * torch.finfo(dtype).eps, _LEAST_DAMPING), 1e-2)
+    identity = _identity(St)
+    grams = [bmm(Ut, Ut.mT), bmm(Vt, Vt.mT), _damped_gram(St, _norm(St), damping, identity)]
+    root = _inverse_root(torch.cat(grams), identity)
+    # The first two are the identity on the manifold.
+    metric_u, metric_v, inverse = bmm(root.mT, root).chunk(3)
+    inverse = bmm(St.mT, inverse)
+    if dtype == torch.float64:
+        # One Newton step squares the relative error that the damping leaves.
+        inverse = inverse.baddbmm(bmm(inverse, St), inverse, beta=2, alpha=-1)
+    Upt = bmm(bmm(metric_v, inverse.mT), gUt)
+    Vpt = bmm(bmm(metric_u, inverse), gVt)
+    Upt.baddbmm_(bmm(bmm(Upt, Ut.mT), metric_u), Ut, alpha=-1)
+    Vpt.baddbmm_(bmm(bmm(Vpt, Vt.mT), metric_v), Vt, alpha=-1)
+    return Upt, bmm(bmm(metric_v, gSt), metric_u), Vpt
+
+
 def _retract(point: Blocks, tangent: Blocks) -> Blocks:
     (Ut, St, Vt), (Upt, Mt, Vpt) = point, tangent
     At = St + Mt
-    damping = _LEAST_DAMPING * _norm(At) + (_norm(Upt) + _norm(Vpt)) / _WIDEST_TURN
+    identity = _identity(At)
+    scale = _norm(At).add_(_norm(Upt).add_(_norm(Vpt)), alpha=1 / (_WIDEST_TURN * _LEAST_DAMPING))
+    root = _inverse_root(_damped_gram(At, scale, _LEAST_DAMPING, identity), identity)
+    inverse = bmm(bmm(root, At).mT, root)
     # Y V = U A + Up has the span of U + Up A⁻¹, whose columns lie next to those of U.
-    U1t = _orthonormalize(Ut.baddbmm(_damped_inverse(At, damping), Upt))
-    # U1ᵀ Y = B Vᵀ + overlap Vpᵀ, and the same holds for its rows.
+    U1t, root = _orthonormalize(Ut.baddbmm(inverse, Upt), identity)
+    # U1ᵀ Y = B Vᵀ + overlap Vpᵀ, where B⁻¹ = A⁻¹ rootᵀ, and the same holds for its rows.
     overlap = bmm(U1t, Ut.mT)
-    B = bmm(U1t, Upt.mT).baddbmm_(overlap, At.mT)
-    V1t = _orthonormalize(Vt.baddbmm(bmm(_damped_inverse(B, damping), overlap), Vpt))
-    S1t = bmm(bmm(V1t, Vt.mT), B.mT).baddbmm_(bmm(V1t, Vpt.mT), overlap.mT)
-    return U1t, S1t, V1t
+    Bt = bmm(Upt, U1t.mT).baddbmm_(At, overlap.mT)
+    V1t, _ = _orthonormalize(Vt.baddbmm(bmm(bmm(root, inverse).mT, overlap), Vpt), identity)
+    return U1t, bmm(V1t, bmm(Bt.mT, Vt).baddbmm_(overlap, Vpt).mT), V1t
 
 
 def _transport(start: Blocks, end: Blocks, tangent: Blocks) -> Blocks:
@@ -262,10 +283,15 @@ def _transport(start: Blocks, end: Blocks, tangent: Blocks) -> Blocks:
     return Up1t, M1t, Vp1t
 
 
-def _packed(rows: Blocks, like: Tensor) -> Tensor:
+def _retract_and_transport(point: Blocks, step: Blocks, tangent: Blocks) -> tuple[Tensor, ...]:
+    end = _retract(point, step)
+    return *end, *_transport(point, end, tangent)
+
+
+def _packed(rows: Sequence[Tensor], like: Tensor) -> Tensor:
     """The inverse of `FixedRank._rows`."""
     packed = torch.cat(rows, dim=2).mT.to(like.dtype, memory_format=torch.contiguous_format)
-    return packed.reshape(like.shape)
+    return packed if like.ndim == 3 else packed.reshape(like.shape)
 
 
 def _norm(matrices: Tensor) -> Tensor:
@@ -276,25 +302,29 @@ def _identity(rows: Tensor) -> Tensor:
     return torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)
 
 
-def _inverse_root(gram: Tensor) -> Tensor:
+def _inverse_root(gram: Tensor, identity: Tensor) -> Tensor:
     """L⁻¹, where gram = L Lᵀ."""
-    lower = torch.linalg.cholesky_ex(gram).L
-    return torch.linalg.solve_triangular(lower, _identity(gram), upper=False)
+    return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, identity, upper=False)
 
 
-def _inverse_positive(gram: Tensor) -> Tensor:
-    root = _inverse_root(gram)
-    return bmm(root.mT, root)
+def _damped_gram(core: Tensor, scale: Tensor, damping: float, identity: Tensor) -> Tensor:
+    """core coreᵀ + λ² I with λ = damping · scale, positive even for a core of zeros."""
+    return bmm(core, core.mT).addcmul_(scale.square().clamp_(min=1e-50), identity, value=damping**2)
 
 
-def _damped_inverse(core: Tensor, damping: Tensor) -> Tensor:
-    """The inverse with each 1 / s replaced by s / (s² + damping²). Zero for a core of zeros."""
-    shift = (damping.square() + 1e-60) * _identity(core)
-    return bmm(core.mT, _inverse_positive(shift.baddbmm_(core, core.mT)))
+def _orthonormalize(rows: Tensor, identity: Tensor) -> tuple[Tensor, Tensor]:
+    """Orthonormal rows next to the given ones, and the matrix that maps those to these.
 
-
-def _orthonormalize(rows: Tensor) -> Tensor:
-    return bmm(_inverse_root(bmm(rows, rows.mT)), rows)
+    Cholesky-QR alone twists the basis a little at each step, always the same way, and the twists
+    add up until averaged weights are wrong. So a symmetric estimate of gram^(-1/2) goes first. It
+    is exact if the basis turned in one plane, and right to first order otherwise.
+    """
+    gram = bmm(rows, rows.mT)
+    excess = gram - identity
+    secant_squared = _norm(excess).add_(1)
+    estimate = identity.addcdiv(excess, secant_squared.sqrt().add_(secant_squared), value=-1)
+    root = bmm(_inverse_root(bmm(bmm(estimate, gram), estimate), identity), estimate)
+    return bmm(root, rows), root
 
 
 def _positive_qr_basis(columns: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from torch_lowrank._geoopt import ManifoldTensor
+from torch_lowrank._modes import without_autocast
 from torch_lowrank.optim._geometry import gradient
 
 Group = dict[str, Any]
@@ -33,11 +34,11 @@ class FirstOrderOptimizer(Optimizer):
                 self._step_ordinary(ordinary, group)
             for point in active:
                 if isinstance(point, ManifoldTensor):
-                    with torch.autocast(
-                        point.device.type if point.is_cuda else "cpu", enabled=False
-                    ):
+                    with without_autocast(point):
                         grad = gradient(point)
                         self._step_on_manifold(point, -grad if group["maximize"] else grad, group)
+        # Inside an autocast block, the next forward pass would reuse casts of the old weights.
+        torch.clear_autocast_cache()
         return loss
 
     def _step_ordinary(self, params: list[Any], group: Group) -> None:

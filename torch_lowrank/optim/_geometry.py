@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torch_lowrank._geoopt import Manifold, ManifoldTensor
+from torch_lowrank._modes import without_autocast
 from torch_lowrank.manifold import FixedRank
 
 
@@ -15,7 +16,10 @@ def gradient(parameter: Tensor) -> Tensor:
     """The Riemannian gradient. It may share memory with `parameter.grad`."""
     grad, manifold = parameter.grad, manifold_of(parameter)
     assert grad is not None
-    return grad if manifold is None else manifold.egrad2rgrad(parameter, grad.to_dense())
+    if manifold is None:
+        return grad
+    with without_autocast(parameter):
+        return manifold.egrad2rgrad(parameter, grad.to_dense() if grad.is_sparse else grad)
 
 
 def inner(parameter: Tensor, u: Tensor, v: Tensor) -> Tensor:
@@ -31,8 +35,8 @@ def add_decay(tangent: Tensor, point: ManifoldTensor, weight: float | Tensor) ->
     manifold = point.manifold
     if isinstance(manifold, FixedRank):
         # That gradient is C itself, the tangent [0; S; 0].
-        core = slice(manifold.m, manifold.m + manifold.rank)
-        tangent[..., core, :].add_(weight * point[..., core, :])
+        core = manifold.m, manifold.rank
+        tangent.narrow(-2, *core).add_(weight * point.narrow(-2, *core))
     else:
         tangent.add_(weight * manifold.egrad2rgrad(point, point))
 

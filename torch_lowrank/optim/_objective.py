@@ -2,12 +2,15 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
+
+Buffers = dict[tuple[nn.Module, str], Tensor]
 
 
 class Objective:
@@ -21,44 +24,56 @@ class Objective:
         self, closure: Callable[[], Any], params: list[Tensor], module: nn.Module | None
     ) -> None:
         self._closure, self._params, self._module = closure, params, module
-        self._devices = {p.device for p in params if p.device.type not in ("cpu", "meta")}
+        self._devices = {p.device for p in params if not p.is_cpu}
+        self._thread = threading.get_ident()
+        # The step itself runs without autocast. The closure gets the caller's setting back.
+        self._device_type = params[0].device.type
+        self._autocast = torch.is_autocast_enabled(self._device_type)
         self._seen: set[nn.Module] = set()
         self._parallel: DistributedDataParallel | None = None
-        self._before: dict[tuple[nn.Module, str], Tensor] = {}
-        self._after: dict[tuple[nn.Module, str], Tensor] = {}
+        self._before: Buffers = {}
 
     def start(self) -> Tensor:
-        """The loss at the current point, with gradients."""
+        """The loss at the current point. It leaves the gradients in the parameters."""
         self._random_before = self._random_state()
-        if self._module is None:
-            thread = threading.get_ident()
-
-            def watch(module: nn.Module, _: Any) -> None:
-                if not torch.compiler.is_compiling() and threading.get_ident() == thread:
-                    self._watch(module)
-
-            with register_module_forward_pre_hook(watch):
-                loss = self._evaluate(with_grad=True)
-        else:
+        if self._module is not None:
             self._watch(self._module)
+        # Lightning, for one, wraps the module that its user knows.
+        wrapped = self._parallel is None and distributed.is_available()
+        search = self._module is None or (wrapped and distributed.is_initialized())
+        with register_module_forward_pre_hook(self._on_forward) if search else nullcontext():
             loss = self._evaluate(with_grad=True)
         self._random_after = self._random_state()
-        self._after = {key: getattr(*key).clone() for key in self._before}
+        self._draws = not all(map(torch.equal, self._random_before, self._random_after))
+        self._after = {
+            (module, name): buffer.clone()
+            for module in self._seen
+            for name, buffer in module.named_buffers(recurse=False)
+            if not _unchanged(buffer, self._before.get((module, name)))
+        }
+        self._before = {key: self._before.get(key, value) for key, value in self._after.items()}
         return loss
 
     def trial(self, with_grad: bool) -> float:
-        """The loss at the current point. The random state and the buffers do not advance."""
+        """The loss at the current point. Gradients, buffers and the random state stay put."""
+        grads = [parameter.grad for parameter in self._params]
         self._restore(self._random_before, self._before)
         try:
             return float(self._evaluate(with_grad))
         finally:
             self._restore(self._random_after, self._after)
+            for parameter, grad in zip(self._params, grads, strict=True):
+                parameter.grad = grad
 
     def _evaluate(self, with_grad: bool) -> Tensor:
         for parameter in self._params:
             parameter.grad = None
-        with torch.set_grad_enabled(with_grad):
-            loss = self._closure()
+        autocast = torch.autocast(self._device_type) if self._autocast else nullcontext()
+        try:
+            with torch.set_grad_enabled(with_grad), autocast:
+                loss = self._closure()
+        finally:
+            torch.clear_autocast_cache()  # it holds casts of weights that are about to change
         if loss is None:
             raise ValueError("the closure must return the loss, got None")
         loss = loss.detach() if isinstance(loss, Tensor) else self._params[0].new_tensor(loss)
@@ -67,6 +82,10 @@ class Objective:
             loss = loss / distributed.get_world_size(group)
             distributed.all_reduce(loss, group=group)
         return loss
+
+    def _on_forward(self, module: nn.Module, _: Any) -> None:
+        if not torch.compiler.is_compiling() and threading.get_ident() == self._thread:
+            self._watch(module)
 
     def _watch(self, root: nn.Module) -> None:
         # `named_modules` skips and extends the set that it is given.
@@ -81,13 +100,19 @@ class Objective:
         others = [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
         return [torch.get_rng_state(), *others]
 
-    def _restore(self, random: list[Tensor], buffers: dict[tuple[nn.Module, str], Tensor]) -> None:
-        torch.set_rng_state(random[0])
-        for device, state in zip(self._devices, random[1:], strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
+    def _restore(self, random: list[Tensor], buffers: Buffers) -> None:
+        if self._draws:
+            torch.set_rng_state(random[0])
+            for device, state in zip(self._devices, random[1:], strict=True):
+                torch.get_device_module(device).set_rng_state(state, device)
         for key, value in buffers.items():
-            buffer = getattr(*key)
-            if buffer.shape == value.shape and buffer.is_contiguous():
+            if (buffer := getattr(*key)).shape == value.shape:
                 buffer.copy_(value)
             else:
                 setattr(*key, value.clone())
+
+
+def _unchanged(buffer: Tensor, before: Tensor | None) -> bool:
+    if nn.parameter.is_lazy(buffer):  # its module has not run
+        return True
+    return before is not None and buffer.layout == torch.strided and torch.equal(buffer, before)

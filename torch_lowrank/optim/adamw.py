@@ -11,6 +11,8 @@ from torch_lowrank._geoopt import ManifoldTensor
 from torch_lowrank.optim._first_order import FirstOrderOptimizer, Group
 from torch_lowrank.optim._geometry import add_decay, move
 
+_PASSED_ON = "lr", "eps", "weight_decay", "amsgrad", "maximize", "foreach", "capturable", "fused"
+
 
 class RiemannianAdamW(FirstOrderOptimizer):
     """`torch.optim.AdamW`, with its options and defaults, for a model with manifold parameters.
@@ -48,12 +50,15 @@ class RiemannianAdamW(FirstOrderOptimizer):
             fused=fused,
         )
 
-    def _state_of(self, parameter: Tensor, square: Tensor, group: Group) -> dict[str, Tensor]:
+    def _state_of(self, parameter: Tensor, square: Tensor, group: Group) -> dict[str, Any]:
         """The parameter's state, whose second moments have the shape of `square`."""
         state = self.state[parameter]
         if not state:
-            device = parameter.device if group["capturable"] or group["fused"] else "cpu"
-            state["step"] = torch.zeros((), dtype=torch.float32, device=device)
+            if isinstance(parameter, ManifoldTensor) and not group["capturable"]:
+                state["step"] = 0
+            else:
+                device = parameter.device if group["capturable"] or group["fused"] else "cpu"
+                state["step"] = torch.zeros((), dtype=torch.float32, device=device)
             state["exp_avg"] = torch.zeros_like(parameter)
             for name in ["exp_avg_sq", "max_exp_avg_sq"][: 1 + group["amsgrad"]]:
                 state[name] = torch.zeros_like(square)
@@ -65,16 +70,6 @@ class RiemannianAdamW(FirstOrderOptimizer):
         if any(grad.is_sparse for grad in grads):
             raise RuntimeError("RiemannianAdamW takes no sparse gradients: use SparseAdam for them")
         states = [self._state_of(p, p, group) for p in params]
-        options = [
-            "lr",
-            "eps",
-            "weight_decay",
-            "amsgrad",
-            "maximize",
-            "foreach",
-            "capturable",
-            "fused",
-        ]
         adamw(
             params,
             grads,
@@ -85,7 +80,7 @@ class RiemannianAdamW(FirstOrderOptimizer):
             has_complex=any(p.is_complex() for p in params),
             beta1=group["betas"][0],
             beta2=group["betas"][1],
-            **{name: group[name] for name in options},
+            **{name: group[name] for name in _PASSED_ON},
         )
 
     def _step_on_manifold(self, point: ManifoldTensor, grad: Tensor, group: Group) -> None:
@@ -93,13 +88,14 @@ class RiemannianAdamW(FirstOrderOptimizer):
         beta1, beta2 = group["betas"]
         square = point.manifold.component_inner(point, grad).to(point.dtype)
         state = self._state_of(point, square, group)
-        count = state["step"].add_(1).double()
+        state["step"] += 1
         mean = state["exp_avg"].lerp_(grad, 1 - beta1)
         square = state["exp_avg_sq"].lerp_(square, 1 - beta2)
         if group["amsgrad"]:
             square = state["max_exp_avg_sq"].clamp_(min=square)
-        spread = (square / (1 - beta2**count)).sqrt_().add_(group["eps"])
-        step = mean * (group["lr"] / (beta1**count - 1) / spread)
+        correction = (1 - beta2 ** state["step"]) ** 0.5
+        rate = group["lr"] * correction / (1 - beta1 ** state["step"])
+        step = (mean / square.sqrt().add_(group["eps"] * correction)).mul_(-rate)
         if group["weight_decay"]:
             add_decay(step, point, -group["lr"] * group["weight_decay"])
         move(point, step, mean)

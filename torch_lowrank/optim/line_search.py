@@ -8,12 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from torch_lowrank._modes import without_autocast
 from torch_lowrank.manifold import FixedRank, check_count
 from torch_lowrank.optim._geometry import gradient, inner, manifold_of
 from torch_lowrank.optim._objective import Objective
 from torch_lowrank.optim.rules import conjugate_coefficient, sufficient_decrease
 
 Vector = dict[Tensor, Tensor]  # a tensor for each parameter
+
+# The most that the step size grows or shrinks from one trial to the next.
+_WIDEST_RATIO = 10.0
 
 
 class StepReport(NamedTuple):
@@ -22,6 +26,14 @@ class StepReport(NamedTuple):
     loss: float  # after the step
     step_size: float
     grad_norm: float  # before the step
+
+
+class _Origin(NamedTuple):
+    """Where a step starts."""
+
+    point: Vector
+    value: float
+    rounding: float  # of the value
 
 
 class RiemannianLineSearch(Optimizer):
@@ -41,7 +53,6 @@ class RiemannianLineSearch(Optimizer):
         last_step: the `StepReport` of the latest step, or None before the first.
     """
 
-    module: nn.Module | None = None
     last_step: StepReport | None = None
 
     def __init__(
@@ -78,111 +89,106 @@ class RiemannianLineSearch(Optimizer):
 
         `closure` computes the loss, calls `backward` and returns the loss.
         """
-        rates = {p: float(group["lr"]) for group in self.param_groups for p in group["params"]}
-        memory = self.state[next(iter(rates))]
-        for parameter in rates:
-            _return_to_manifold(parameter)
-        objective = Objective(closure, list(rates), self.module)
-        loss = objective.start()
-        value, rounding = float(loss), torch.finfo(loss.dtype).eps * abs(float(loss))
+        params = self._params()
+        objective = Objective(closure, params, self.module)
+        with without_autocast(params[0]):
+            for parameter in params:
+                _return_to_manifold(parameter)
+            loss = objective.start()
+            self.last_step = self._descend(objective, loss)
+        return loss
 
-        grads = {
-            p: gradient(p).to_dense().clone() for p in rates if rates[p] and p.grad is not None
-        }
-        steepest = {p: -rates[p] * grad for p, grad in grads.items()}
-        square = -_dot(grads, steepest)
+    def _params(self) -> list[Tensor]:
+        return [p for group in self.param_groups for p in group["params"]]
+
+    @property
+    def _memory(self) -> dict[str, Any]:
+        """The numbers that outlive a step. They lie with a parameter so as to be saved."""
+        return self.state[self._params()[0]]
+
+    def _descend(self, objective: Objective, loss: Tensor) -> StepReport:
+        rates = {p: float(group["lr"]) for group in self.param_groups for p in group["params"]}
+        moving = [p for p in rates if rates[p] and p.grad is not None]
+        grads = {p: gradient(p).to_dense().clone() for p in moving}
+        steepest = {p: -rates[p] * grads[p] for p in moving}
+        value, square = float(loss), -_dot(grads, steepest)
+        grad_norm = math.sqrt(_dot(grads, grads))
         if not math.isfinite(value + square):
             raise FloatingPointError(
                 f"the line search needs a finite start, got a loss of {value} and a gradient of "
-                f"norm {math.sqrt(abs(square))}"
+                f"norm {grad_norm}"
             )
-        grad_norm = math.sqrt(square if set(rates.values()) == {1} else _dot(grads, grads))
+        rounding = torch.finfo(loss.dtype).eps * abs(value)
+        origin = _Origin({p: p.clone() for p in moving}, value, rounding)
 
-        directions = [steepest]
-        # Another loss at the same point means another minibatch, to which the past is no guide.
-        if abs(value - memory.get("loss", math.inf)) <= 100 * rounding:
-            directions = self._conjugate(grads, steepest, square, memory) + directions
+        for direction in [*self._conjugate(origin, steepest, square), steepest]:
+            slope = -square if direction is steepest else _dot(grads, direction)
+            size, value = self._search(objective, origin, direction, slope)
+            if size:
+                break
 
-        start = {p: p.clone() for p in grads}
-        size, new_value = 0.0, value
-        try:
-            for direction in directions:
-                slope = -square if direction is steepest else _dot(grads, direction)
-                if slope < 0:
-                    size, new_value = self._search(
-                        objective, start, direction, value, slope, rounding, memory
-                    )
-                if size:
-                    break
-        finally:
-            if not size:
-                for parameter, point in start.items():
-                    parameter.copy_(point)
-
-        for parameter in rates:
-            state = self.state[parameter]
+        carries = size and self.param_groups[0]["direction"] == "cg"
+        for p in rates:
             for name, vector in ("grad", grads), ("direction", direction):
-                state.pop(name, None)
-                if size and parameter in grads and self.param_groups[0]["direction"] == "cg":
-                    state[name] = _transport(parameter, start[parameter], vector[parameter])
-        memory.update(loss=new_value, square=square)
-        self.last_step = StepReport(new_value, size, grad_norm)
-        return loss
+                self.state[p].pop(name, None)
+                if carries and p in vector:
+                    self.state[p][name] = _transport(p, origin.point[p], vector[p])
+        self._memory.update(loss=value, square=square)
+        return StepReport(value, size, grad_norm)
 
-    def _conjugate(
-        self, grads: Vector, steepest: Vector, square: float, memory: dict[str, Any]
-    ) -> list[Vector]:
+    def _conjugate(self, origin: _Origin, steepest: Vector, square: float) -> list[Vector]:
         """The conjugate direction, or none at a restart."""
-        if not grads or any("direction" not in self.state[p] for p in grads):
+        past = {p: self.state[p] for p in steepest}
+        if not past or any("direction" not in state for state in past.values()):
             return []
-        cross = -_dot({p: self.state[p]["grad"] for p in grads}, steepest)
-        beta = conjugate_coefficient(square, cross, memory["square"])
-        return [{p: steepest[p] + beta * self.state[p]["direction"] for p in grads}] if beta else []
+        # Another loss at the same point means another minibatch, to which the past is no guide.
+        if abs(origin.value - self._memory["loss"]) > 100 * origin.rounding:
+            return []
+        cross = -_dot({p: past[p]["grad"] for p in past}, steepest)
+        beta = conjugate_coefficient(square, cross, self._memory["square"])
+        return [{p: steepest[p] + beta * past[p]["direction"] for p in past}] if beta else []
 
     def _search(
-        self,
-        objective: Objective,
-        start: Vector,
-        direction: Vector,
-        value: float,
-        slope: float,
-        rounding: float,
-        memory: dict[str, Any],
+        self, objective: Objective, origin: _Origin, direction: Vector, slope: float
     ) -> tuple[float, float]:
         """Move to a point that passes Armijo's test. Return the step size, or 0, and the loss.
 
         Each trial fits a parabola, whose minimum is the next size to try. The last minimum opens
         the next search, which for steepest descent is Barzilai and Borwein's step size.
         """
-        options = self.param_groups[0]
+        if slope >= 0:
+            return 0.0, origin.value
+        options, memory = self.param_groups[0], self._memory
         # Conjugacy needs the minimum along the line. Steepest descent is faster without it.
         tolerance = 1.2 if options["direction"] == "cg" else math.inf
-        size = memory.get("next_size") or 1 / math.sqrt(-slope)
-        size = max(size, 16 * rounding / -slope)
-        best_size, best_value, best_point = 0.0, value, start
-        for _ in range(options["max_trials"]):
-            point = {p: _retract(p, start[p], size * direction[p]) for p in start}
-            for parameter in start:
-                parameter.copy_(point[parameter])
-            trial = objective.trial(with_grad=not options["forward_only"])
-            ratio = _parabola_minimum(trial - value, size * slope)
-            if trial < best_value and sufficient_decrease(value, trial, size, slope):
-                refined = best_size > 0
-                best_size, best_value, best_point = size, trial, point
-                memory["next_size"] = size * ratio
-                if ratio < _WIDEST_RATIO and (refined or 1 / tolerance < ratio < tolerance):
+        least = max(origin.rounding / -slope, _least_move(origin.point, direction))
+        size = max(memory.get("next_size") or 1 / math.sqrt(-slope), 16 * least)
+        best_size, best_value, best_point = 0.0, origin.value, origin.point
+        try:
+            for _ in range(options["max_trials"]):
+                point = {p: _retract(p, origin.point[p], size * direction[p]) for p in direction}
+                _assign(point)
+                trial = objective.trial(with_grad=not options["forward_only"])
+                ratio = _parabola_minimum(trial - origin.value, size * slope)
+                if trial < best_value and sufficient_decrease(origin.value, trial, size, slope):
+                    settled = best_size > 0 or 1 / tolerance < ratio < tolerance
+                    best_size, best_value, best_point = size, trial, point
+                    memory["next_size"] = size = size * ratio
+                    if settled and ratio < _WIDEST_RATIO:
+                        break
+                elif best_size:
+                    memory["next_size"] = best_size
                     break
-                size *= ratio
-            else:
-                size *= min(ratio, 0.5)
-                if best_size or size * -slope <= rounding:
-                    break
-        for parameter in start:
-            parameter.copy_(best_point[parameter])
+                else:
+                    memory["next_size"] = size = size * min(ratio, 0.5)
+                    if size <= least:
+                        break
+        except BaseException:
+            best_point = origin.point
+            raise
+        finally:
+            _assign(best_point)
         return best_size, best_value
-
-
-_WIDEST_RATIO = 10.0
 
 
 def _parabola_minimum(change: float, linear_change: float) -> float:
@@ -194,8 +200,21 @@ def _parabola_minimum(change: float, linear_change: float) -> float:
     return min(max(ratio, 1 / _WIDEST_RATIO), _WIDEST_RATIO)
 
 
+def _least_move(point: Vector, direction: Vector) -> float:
+    """The step size below which rounding hides the move of every parameter."""
+    sizes = (
+        torch.finfo(p.dtype).eps / 4 * float(point[p].norm() / direction[p].norm()) for p in point
+    )
+    return min((size for size in sizes if math.isfinite(size)), default=0.0)
+
+
 def _dot(u: Vector, v: Vector) -> float:
     return sum(float(inner(p, u[p], v[p])) for p in u)
+
+
+def _assign(point: Vector) -> None:
+    for parameter, value in point.items():
+        parameter.copy_(value)
 
 
 def _retract(parameter: Tensor, start: Tensor, step: Tensor) -> Tensor:

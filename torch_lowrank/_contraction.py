@@ -1,0 +1,60 @@
+"""⟨X, C_k⟩ + b_k for C_k = left_k right_k, by the fastest of three equal routes.
+
+The plain route forms C and takes one matrix product. It serves CUDA, autocast, half precision,
+compilation and export. The other two, and the sizes at which they win, come from CPU timings.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from torch_lowrank._modes import autocasts, is_tracing, without_autocast
+
+Route = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+# glibc maps fresh pages for each allocation of this size, which triples the cost of forming C.
+_FRESH_PAGES_BYTES = 2**25
+
+
+def contract(x: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """Map x (..., m, q), left (K, m, r) and right (K, r, q) to (..., K)."""
+    route = _choose_route(x, left, right)
+    if route is None:
+        with without_autocast(left):
+            C = torch.bmm(left, right)
+        return linear(x.flatten(-2), C.flatten(1), bias)
+    eta = route(x.reshape(-1, *x.shape[-2:]), left, right).T.contiguous()
+    return (eta if bias is None else eta + bias).reshape(*x.shape[:-2], len(left))
+
+
+def _choose_route(x: Tensor, left: Tensor, right: Tensor) -> Route | None:
+    if not x.is_cpu or is_tracing() or x.element_size() < 4 or autocasts(x):
+        return None
+    (outputs, m, rank), q = left.shape, right.shape[2]
+    batch, entries = x.numel() // (m * q), outputs * m * q
+    # Costs for each entry of C, in multiply-adds: the factors take r products where C takes one,
+    # and a transposed copy of x.
+    extra_cost = batch * (rank - 1 + 25 / outputs)
+    forming_cost = 140 if entries * x.element_size() >= _FRESH_PAGES_BYTES else 25
+    if entries >= 2**16 and 0 < extra_cost < forming_cost:
+        return _through_factors
+    if outputs < 32 and x.numel() >= 2**18 and torch.get_num_threads() > 1:
+        return _in_blocks
+    return None
+
+
+def _through_factors(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Never form C. Returns (K, batch)."""
+    if x.shape[1] < x.shape[2]:
+        x, left, right = x.mT, right.mT, left.mT
+    return (torch.einsum("kmr,bmq->krbq", left, x) * right.unsqueeze(2)).sum((1, 3))
+
+
+def _in_blocks(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Give each thread a block of the entries: BLAS threads a product with few rows poorly."""
+    blocks = math.gcd(x.shape[1] * x.shape[2], torch.get_num_threads())
+    C = torch.bmm(left, right).view(len(left), blocks, -1)
+    return torch.bmm(C.transpose(0, 1), x.reshape(len(x), blocks, -1).permute(1, 2, 0)).sum(0)
