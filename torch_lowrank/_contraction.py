@@ -27,7 +27,7 @@ def contract(x: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Ten
             C = torch.bmm(left, right)
         return linear(x.flatten(-2), C.flatten(1), bias)
     eta = route(x.reshape(-1, *x.shape[-2:]), left, right).T.contiguous()
-    return (eta if bias is None else eta + bias).reshape(*x.shape[:-2], len(left))
+    return (eta if bias is None else eta + bias).reshape(*x.shape[:-2], left.shape[0])
 
 
 def _choose_route(x: Tensor, left: Tensor, right: Tensor) -> Route | None:
@@ -41,7 +41,7 @@ def _choose_route(x: Tensor, left: Tensor, right: Tensor) -> Route | None:
     forming_cost = 140 if entries * x.element_size() >= _FRESH_PAGES_BYTES else 25
     if entries >= 2**16 and 0 < extra_cost < forming_cost:
         return _through_factors
-    if outputs < 32 and x.numel() >= 2**18 and torch.get_num_threads() > 1:
+    if outputs < 32 and x.numel() >= 2**19 and _row_blocks(m) > 1:
         return _in_blocks
     return None
 
@@ -54,7 +54,14 @@ def _through_factors(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _in_blocks(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Give each thread a block of the entries: BLAS threads a product with few rows poorly."""
-    blocks = math.gcd(x.shape[1] * x.shape[2], torch.get_num_threads())
-    C = torch.bmm(left, right).view(len(left), blocks, -1)
-    return torch.bmm(C.transpose(0, 1), x.reshape(len(x), blocks, -1).permute(1, 2, 0)).sum(0)
+    """Give each thread a block of rows: BLAS threads a product with few outputs poorly.
+
+    Returns (K, batch).
+    """
+    blocks = _row_blocks(x.shape[1])
+    C = (left.unflatten(1, (blocks, -1)).transpose(0, 1) @ right).flatten(2)
+    return torch.bmm(C, x.reshape(x.shape[0], blocks, -1).permute(1, 2, 0)).sum(0)
+
+
+def _row_blocks(m: int) -> int:
+    return math.gcd(m, torch.get_num_threads())

@@ -58,7 +58,7 @@ class _MatrixLayer(nn.Module):
     def set_extra_state(self, state: Tensor) -> None:
         """Nothing to restore: the shape has been checked before any weight was loaded."""
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         saved = state_dict.get(prefix + "_extra_state")
         if saved is not None and saved.shape[:2] != self.shape:
             *_, errors = args
@@ -225,7 +225,7 @@ class LowRankBilinearLayer(_MatrixLayer):
         self._keep_on_manifold()
         return self
 
-    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, *args: Any) -> None:
         super()._load_from_state_dict(*args)
         self._keep_on_manifold()
 

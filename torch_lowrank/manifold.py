@@ -1,9 +1,4 @@
-"""The manifold of m × q matrices of rank r.
-
-The geometry runs in float64, whatever the dtype of its arguments, on matrix products, Cholesky
-factors and triangular solves alone. Autocast and TF32 therefore cannot touch it, and nothing
-reads a value on the host.
-"""
+"""The manifold of m × q matrices of rank r."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,16 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, bmm
 
+from torch_lowrank import _kernels
 from torch_lowrank._geoopt import Manifold
+from torch_lowrank._kernels import Blocks
 from torch_lowrank._modes import is_tracing, without_autocast
-
-Blocks = tuple[Tensor, Tensor, Tensor]
-
-# Damping below this share of a matrix's norm is lost in the rounding of its float64 Gram matrix.
-_LEAST_DAMPING = 1e-7
-# The tangent of the widest angle by which one retraction turns a basis. It bounds the condition
-# number that `_orthonormalize` meets.
-_WIDEST_TURN = 1e4
 
 
 class FixedRank(Manifold):
@@ -36,7 +25,7 @@ class FixedRank(Manifold):
     U M Vᵀ + Up Vᵀ + U Vpᵀ, so the inner product is the plain sum over the packed entries.
 
     `projx`, `egrad2rgrad` and `retr` also hold where U and V are not orthonormal, as after a step
-    of an ordinary optimizer or an average of weights.
+    of an ordinary optimizer or an average of weights. They compute in float64, without autograd.
     """
 
     name = "FixedRank"
@@ -144,7 +133,7 @@ class FixedRank(Manifold):
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """Remove from Up and Vp their parts along U and V."""
-        return self._run(_project, x, u)[0]
+        return self._run(_kernels.project, x, u)[0]
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         """Turn autograd's gradient [g_U; g_S; g_V] into the tangent projection of ∂loss/∂C.
@@ -152,7 +141,7 @@ class FixedRank(Manifold):
         M = g_S, Up = (I − UUᵀ) g_U S⁺ᵀ and Vp = (I − VVᵀ) g_V S⁺. The inverse is damped: a singular
         value at the level of rounding moves through M alone until it has grown.
         """
-        return self._run(partial(_gradient, dtype=x.dtype), x, u)[0]
+        return self._run(partial(_kernels.gradient, dtype=x.dtype), x, u)[0]
 
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False
@@ -170,17 +159,17 @@ class FixedRank(Manifold):
         With Y = C + u, the new U spans Y V and the new matrix is U Uᵀ Y. It stays bounded however
         small the singular values are, and the new bases lie next to the old.
         """
-        return self._run(_retract, x, u)[0]
+        return self._run(_kernels.retract, x, u)[0]
 
     # The geodesics have no closed form.
     expmap = retr
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Project the matrix that `v` stands for at `x` onto the tangent space at `y`."""
-        return self._run(_transport, x, y, v)[0]
+        return self._run(_kernels.transport, x, y, v)[0]
 
     def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        y, carried = self._run(_retract_and_transport, x, u, v)
+        y, carried = self._run(_kernels.retract_and_transport, x, u, v)
         return y, carried
 
     def _run(self, kernel: Callable[..., Sequence[Tensor]], *packed: Tensor) -> list[Tensor]:
@@ -212,8 +201,9 @@ class FixedRank(Manifold):
         if not x.isfinite().all():
             return False, "the point holds NaN or infinity"
         Ut, _, Vt = self._rows(x)
+        identity = torch.eye(self.rank, dtype=Ut.dtype, device=Ut.device)
         for name, rows in ("U", Ut), ("V", Vt):
-            if not torch.allclose(rows @ rows.mT, _identity(rows), atol=atol, rtol=rtol):
+            if not torch.allclose(rows @ rows.mT, identity, atol=atol, rtol=rtol):
                 return False, f"{name}ᵀ{name} is not the identity with atol={atol}, rtol={rtol}"
         return True, None
 
@@ -232,99 +222,10 @@ def check_count(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
-def _project(point: Blocks, vector: Blocks) -> Blocks:
-    (Ut, _, Vt), (Upt, Mt, Vpt) = point, vector
-    return Upt - Upt @ Ut.mT @ Ut, Mt, Vpt - Vpt @ Vt.mT @ Vt
-
-
-def _gradient(point: Blocks, grad: Blocks, dtype: torch.dtype) -> Blocks:
-    (Ut, St, Vt), (gUt, gSt, gVt) = point, grad
-    damping = min(max(100 * torch.finfo(dtype).eps, _LEAST_DAMPING), 1e-2)
-    identity = _identity(St)
-    grams = [bmm(Ut, Ut.mT), bmm(Vt, Vt.mT), _damped_gram(St, _norm(St), damping, identity)]
-    root = _inverse_root(torch.cat(grams), identity)
-    # The first two are the identity on the manifold.
-    metric_u, metric_v, inverse = bmm(root.mT, root).chunk(3)
-    inverse = bmm(St.mT, inverse)
-    if dtype == torch.float64:
-        # One Newton step squares the relative error that the damping leaves.
-        inverse = inverse.baddbmm(bmm(inverse, St), inverse, beta=2, alpha=-1)
-    Upt = bmm(bmm(metric_v, inverse.mT), gUt)
-    Vpt = bmm(bmm(metric_u, inverse), gVt)
-    Upt.baddbmm_(bmm(bmm(Upt, Ut.mT), metric_u), Ut, alpha=-1)
-    Vpt.baddbmm_(bmm(bmm(Vpt, Vt.mT), metric_v), Vt, alpha=-1)
-    return Upt, bmm(bmm(metric_v, gSt), metric_u), Vpt
-
-
-def _retract(point: Blocks, tangent: Blocks) -> Blocks:
-    (Ut, St, Vt), (Upt, Mt, Vpt) = point, tangent
-    At = St + Mt
-    identity = _identity(At)
-    scale = _norm(At).add_(_norm(Upt).add_(_norm(Vpt)), alpha=1 / (_WIDEST_TURN * _LEAST_DAMPING))
-    root = _inverse_root(_damped_gram(At, scale, _LEAST_DAMPING, identity), identity)
-    inverse = bmm(bmm(root, At).mT, root)
-    # Y V = U A + Up has the span of U + Up A⁻¹, whose columns lie next to those of U.
-    U1t, root = _orthonormalize(Ut.baddbmm(inverse, Upt), identity)
-    # U1ᵀ Y = B Vᵀ + overlap Vpᵀ, where B⁻¹ = A⁻¹ rootᵀ, and the same holds for its rows.
-    overlap = bmm(U1t, Ut.mT)
-    Bt = bmm(Upt, U1t.mT).baddbmm_(At, overlap.mT)
-    V1t, _ = _orthonormalize(Vt.baddbmm(bmm(bmm(root, inverse).mT, overlap), Vpt), identity)
-    return U1t, bmm(V1t, bmm(Bt.mT, Vt).baddbmm_(overlap, Vpt).mT), V1t
-
-
-def _transport(start: Blocks, end: Blocks, tangent: Blocks) -> Blocks:
-    (Ut, _, Vt), (U1t, _, V1t), (Upt, Mt, Vpt) = start, end, tangent
-    # The tangent is the matrix Z = leftᵀ right, of rank 2r.
-    left, right = torch.cat([Upt.baddbmm(Mt, Ut), Ut], dim=1), torch.cat([Vt, Vpt], dim=1)
-    along_u, along_v = bmm(U1t, left.mT), bmm(V1t, right.mT)
-    M1t = bmm(along_v, along_u.mT)
-    Up1t = bmm(along_v, left).baddbmm_(M1t, U1t, alpha=-1)
-    Vp1t = bmm(along_u, right).baddbmm_(M1t.mT, V1t, alpha=-1)
-    return Up1t, M1t, Vp1t
-
-
-def _retract_and_transport(point: Blocks, step: Blocks, tangent: Blocks) -> tuple[Tensor, ...]:
-    end = _retract(point, step)
-    return *end, *_transport(point, end, tangent)
-
-
 def _packed(rows: Sequence[Tensor], like: Tensor) -> Tensor:
     """The inverse of `FixedRank._rows`."""
-    packed = torch.cat(rows, dim=2).mT.to(like.dtype, memory_format=torch.contiguous_format)
+    packed = torch.cat(tuple(rows), dim=2).mT.to(like.dtype, memory_format=torch.contiguous_format)
     return packed if like.ndim == 3 else packed.reshape(like.shape)
-
-
-def _norm(matrices: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-
-
-def _identity(rows: Tensor) -> Tensor:
-    return torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)
-
-
-def _inverse_root(gram: Tensor, identity: Tensor) -> Tensor:
-    """L⁻¹, where gram = L Lᵀ."""
-    return torch.linalg.solve_triangular(torch.linalg.cholesky_ex(gram).L, identity, upper=False)
-
-
-def _damped_gram(core: Tensor, scale: Tensor, damping: float, identity: Tensor) -> Tensor:
-    """core coreᵀ + λ² I with λ = damping · scale, positive even for a core of zeros."""
-    return bmm(core, core.mT).addcmul_(scale.square().clamp_(min=1e-50), identity, value=damping**2)
-
-
-def _orthonormalize(rows: Tensor, identity: Tensor) -> tuple[Tensor, Tensor]:
-    """Orthonormal rows next to the given ones, and the matrix that maps those to these.
-
-    Cholesky-QR alone twists the basis a little at each step, always the same way, and the twists
-    add up until averaged weights are wrong. So a symmetric estimate of gram^(-1/2) goes first. It
-    is exact if the basis turned in one plane, and right to first order otherwise.
-    """
-    gram = bmm(rows, rows.mT)
-    excess = gram - identity
-    secant_squared = _norm(excess).add_(1)
-    estimate = identity.addcdiv(excess, secant_squared.sqrt().add_(secant_squared), value=-1)
-    root = bmm(_inverse_root(bmm(bmm(estimate, gram), estimate), identity), estimate)
-    return bmm(root, rows), root
 
 
 def _positive_qr_basis(columns: Tensor) -> Tensor:

@@ -40,9 +40,9 @@ class PlainFactors(nn.Module):
 class StiefelFactors(nn.Module):
     """C = U diag(σ) Vᵀ with U and V on geoopt's Stiefel manifold."""
 
-    def __init__(self, m: int, q: int, outputs: int, rank: int) -> None:
+    def __init__(self, m: int, q: int, outputs: int, rank: int, *, canonical: bool) -> None:
         super().__init__()
-        stiefel = geoopt.Stiefel(canonical=False)  # the faster of its two metrics
+        stiefel = geoopt.Stiefel(canonical=canonical)
         self.U = geoopt.ManifoldParameter(stiefel.random(outputs, m, rank), manifold=stiefel)
         self.V = geoopt.ManifoldParameter(stiefel.random(outputs, q, rank), manifold=stiefel)
         self.values = nn.Parameter(torch.ones(outputs, 1, rank))
@@ -83,12 +83,18 @@ def _training(sizes: Sizes, device: torch.device) -> dict[str, Job]:
 
     trl = tltorch.TRL((m, q), (outputs,), bias=True, factorization="cp", rank=rank)
     trl.init_from_random()
-    return {
+    jobs = {
         "ours": job(LowRankBilinearLayer((m, q), outputs, rank=rank), RiemannianAdamW),
         "tensorly-torch TRL": job(trl, torch.optim.AdamW),
         "plain U Vᵀ": job(PlainFactors(m, q, outputs, rank), torch.optim.AdamW),
-        "geoopt Stiefel": job(StiefelFactors(m, q, outputs, rank), geoopt.optim.RiemannianAdam),
     }
+    metrics = {"geoopt Stiefel, QR": False}
+    if m <= 128:  # the default retraction solves m × m systems, far too slow for a head
+        metrics["geoopt Stiefel, default"] = True
+    for label, canonical in metrics.items():
+        factors = StiefelFactors(m, q, outputs, rank, canonical=canonical)
+        jobs[label] = job(factors, geoopt.optim.RiemannianAdam)
+    return jobs
 
 
 def _inference(sizes: Sizes, device: torch.device) -> dict[str, Job]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from torch_lowrank._geoopt import ManifoldTensor
-from torch_lowrank._modes import without_autocast
+from torch_lowrank._modes import never_compiled, without_autocast
 from torch_lowrank.optim._geometry import gradient
 
 Group = dict[str, Any]
@@ -23,6 +23,7 @@ class FirstOrderOptimizer(Optimizer):
         # torch's optimizer checks the options, and its groups have the keys that schedulers expect.
         super().__init__(params, counterpart([torch.empty(0)], **options).defaults)
 
+    @never_compiled
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. Return the loss of `closure`, if there is one."""

@@ -43,6 +43,9 @@ class Objective:
         search = self._module is None or (wrapped and distributed.is_initialized())
         with register_module_forward_pre_hook(self._on_forward) if search else nullcontext():
             loss = self._evaluate(with_grad=True)
+        trainable = [p for p in self._params if p.requires_grad]
+        if trainable and all(p.grad is None for p in trainable):
+            raise ValueError("the closure must call backward on the loss: it left no gradient")
         self._random_after = self._random_state()
         self._draws = not all(map(torch.equal, self._random_before, self._random_after))
         self._after = {

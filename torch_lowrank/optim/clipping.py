@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
+from torch_lowrank._modes import never_compiled
 from torch_lowrank.optim._geometry import gradient, inner, manifold_of
 
 
+@never_compiled
 @torch.no_grad()
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, *, error_if_nonfinite: bool = False

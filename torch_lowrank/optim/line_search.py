@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from torch_lowrank._modes import without_autocast
+from torch_lowrank._modes import never_compiled, without_autocast
 from torch_lowrank.manifold import FixedRank, check_count
 from torch_lowrank.optim._geometry import gradient, inner, manifold_of
 from torch_lowrank.optim._objective import Objective
@@ -50,10 +50,10 @@ class RiemannianLineSearch(Optimizer):
         max_trials: the most trials along one direction.
 
     Attributes:
-        last_step: the `StepReport` of the latest step, or None before the first.
+        last_step: the `StepReport` of the latest step, all NaN before the first.
     """
 
-    last_step: StepReport | None = None
+    last_step = StepReport(math.nan, math.nan, math.nan)
 
     def __init__(
         self,
@@ -83,6 +83,7 @@ class RiemannianLineSearch(Optimizer):
             raise ValueError(f"lr must not be negative, got {lr}")
         super().add_param_group(param_group)
 
+    @never_compiled
     @torch.no_grad()
     def step(self, closure: Callable[[], Any]) -> Tensor:  # type: ignore[override]
         """Take one step and return the loss before it, as `torch.optim.LBFGS` does.
@@ -132,7 +133,9 @@ class RiemannianLineSearch(Optimizer):
             for name, vector in ("grad", grads), ("direction", direction):
                 self.state[p].pop(name, None)
                 if carries and p in vector:
-                    self.state[p][name] = _transport(p, origin.point[p], vector[p])
+                    self.state[p][name] = _transport(
+                        p, origin.point[p], size * direction[p], vector[p]
+                    )
         self._memory.update(loss=value, square=square)
         return StepReport(value, size, grad_norm)
 
@@ -222,9 +225,15 @@ def _retract(parameter: Tensor, start: Tensor, step: Tensor) -> Tensor:
     return start + step if manifold is None else manifold.retr(start, step)
 
 
-def _transport(parameter: Tensor, start: Tensor, tangent: Tensor) -> Tensor:
+def _transport(parameter: Tensor, start: Tensor, step: Tensor, tangent: Tensor) -> Tensor:
+    """Carry `tangent` from `start` to the parameter, which `step` has moved."""
     manifold = manifold_of(parameter)
-    return tangent if manifold is None else manifold.transp(start, parameter, tangent)
+    if manifold is None:
+        return tangent
+    try:
+        return manifold.transp(start, parameter, tangent)
+    except NotImplementedError:  # some manifolds need the step, and retract again
+        return manifold.transp_follow_retr(start, step, tangent)
 
 
 def _return_to_manifold(parameter: Tensor) -> None:
