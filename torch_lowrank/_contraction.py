@@ -15,9 +15,6 @@ from torch_lowrank._modes import autocasts, is_tracing, without_autocast
 
 Route = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-# glibc maps fresh pages for each allocation of this size, which triples the cost of forming C.
-_FRESH_PAGES_BYTES = 2**25
-
 
 def contract(x: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
     """Map x (..., m, q), left (K, m, r) and right (K, r, q) to (..., K)."""
@@ -38,7 +35,8 @@ def _choose_route(x: Tensor, left: Tensor, right: Tensor) -> Route | None:
     # Costs for each entry of C, in multiply-adds: the factors take r products where C takes one,
     # and a transposed copy of x.
     extra_cost = batch * (rank - 1 + 25 / outputs)
-    forming_cost = 140 if entries * x.element_size() >= _FRESH_PAGES_BYTES else 25
+    # Forming C costs more as it outgrows the cache and then the allocator's pool of pages.
+    forming_cost = min(max(25, entries * x.element_size() / 2**18), 140)
     if entries >= 2**16 and 0 < extra_cost < forming_cost:
         return _through_factors
     if outputs < 32 and x.numel() >= 2**19 and _row_blocks(m) > 1:
