@@ -1,0 +1,171 @@
+"""`alpha="auto"` and Huber's threshold, from pilot fits and without splitting the data.
+
+A pilot fit gives leave-one-out predictions in closed form, η + ψ · ∂ℓ/∂η, where ψ follows from
+the spectrum of X as it does for large random designs. They measure the noise and the signal.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy.optimize import brentq
+from torch import Tensor
+
+from torch_lowrank.estimators.base import Task
+from torch_lowrank.losses import Huber
+from torch_lowrank.penalties import Norm, Nuclear, Penalty
+from torch_lowrank.solver import Estimate, Fits, Problem, Solver
+from torch_lowrank.solver.covariance import Covariance
+import os
+K=lambda n,d: float(os.environ.get(n,d))
+
+_PILOT = Solver(tol=1e-3, max_iter=100)
+_MOMENT_FLOPS = 3e8
+
+
+def plug_in(task: Task, *, chooses_alpha: bool) -> tuple[Fits, Estimate | None]:
+    """The task's fit with what it leaves open filled in, and the last pilot, if one was needed."""
+    problem, fits = task.problem, replace(task.fits)
+    chooses_threshold = lacks_threshold(problem)
+    if not (chooses_alpha or chooses_threshold):
+        return fits, None
+    fits, null = null_fit(problem, fits)
+    rule = _Rule(task, fits, null)
+    if chooses_alpha:
+        fits.alpha = rule.first_alpha(fits)
+    pilot = None
+    for _ in range(5 if chooses_threshold else 2):
+        pilot = _PILOT(problem, fits, pilot).estimate
+        left_out, freedom = rule.leave_one_out(fits, pilot)
+        if chooses_threshold:
+            fits.threshold = huber_threshold(fits.y - left_out, fits.weights)
+        if chooses_alpha:
+            fits.alpha = rule.next_alpha(fits, pilot, left_out, freedom)
+    return fits, pilot
+
+
+def lacks_threshold(problem: Problem) -> bool:
+    return isinstance(problem.loss, Huber) and problem.loss.threshold is None
+
+
+def null_fit(problem: Problem, fits: Fits) -> tuple[Fits, Estimate]:
+    """The model with C = 0, and the fits with a first Huber threshold if they lack one."""
+    if lacks_threshold(problem):
+        centred = fits.y - _median(fits.y, fits.weights)
+        fits = replace(fits, threshold=huber_threshold(centred, fits.weights))
+    return fits, _PILOT.null_model(problem, fits)
+
+
+def huber_threshold(residuals: Tensor, weights: Tensor) -> Tensor:
+    """1.345 robust standard deviations: (B, K, n) -> (B, K, 1). It is 95% efficient on normal noise."""
+    scale = 1.4826 * _median(residuals.abs(), weights)
+    # Where most residuals are exactly 0, as with a response that is mostly 0, use their mean.
+    mean = 1.2533 * (weights * residuals.abs()).sum(-1, keepdim=True)
+    return 1.345 * torch.where(scale > 1e-6 * mean, scale, mean).clamp(min=1e-30)
+
+
+def is_sparse(penalty: Penalty) -> bool:
+    """Whether the penalty grows linearly, like a norm, rather than quadratically."""
+    return any(isinstance(term, Norm | Nuclear) for _, term in penalty.terms())
+
+
+def norm_scale(penalty: Penalty, gradient: Tensor) -> float:
+    """The alpha at which a norm pushes back as hard as `gradient` (..., m, q) pulls."""
+    gradient = gradient.double()
+    linear = [(weight, term) for weight, term in penalty.terms() if is_sparse(term)]
+    value = float(sum(weight * term.value(gradient).sum() for weight, term in linear))
+    return float(gradient.square().sum()) / value if value else 1.0
+
+
+def quadratic_scale(penalty: Penalty) -> float:
+    """The alpha at which a smooth penalty curves as the ridge does at alpha = 1."""
+    return 1 / sum(weight * term.curvature for weight, term in penalty.terms())
+
+
+def _median(values: Tensor, weights: Tensor) -> Tensor:
+    ordered, order = values.sort(-1)
+    below = weights.expand_as(values).gather(-1, order).cumsum(-1)
+    return ordered.gather(-1, (below < (0.5 - 1e-9) * below[..., -1:]).sum(-1, keepdim=True))
+
+
+class _Rule:
+    def __init__(self, task: Task, fits: Fits, null: Estimate) -> None:
+        self.problem, self.n, self.null = task.problem, task.n_effective, null.eta.double()
+        design, rank = task.problem.design, int(fits.rank)
+        count = max(int(_MOMENT_FLOPS / (design.n_entries * min(sum(design.shape), 256))), 32)
+        covariance = Covariance.estimate(design.centred_sample(count), denoise=False)
+        self.variance = covariance.variance
+        # The variances of X along the r (m + q − r) directions that a fit of rank r can use.
+        rows, columns = covariance.rows.eigenvalues(), covariance.columns.eigenvalues()
+        arms = torch.outer(rows[:rank], columns), torch.outer(rows[rank:], columns[:rank])
+        spectrum = covariance.variance * torch.cat([arm.flatten() for arm in arms])
+        if (spikes := design.covariance.spikes) is not None:
+            # They interlace with the variances of X as a whole, which here fall much faster.
+            leading = torch.linalg.svdvals(spikes.flatten(1)).double().cpu().square()
+            bound = torch.cat([leading, leading[-1] / torch.arange(1, len(spectrum) + 1)])
+            spectrum = spectrum.sort(descending=True).values.minimum(bound[: len(spectrum)])
+        self.spectrum = spectrum.numpy()
+
+    def first_alpha(self, fits: Fits) -> Tensor:
+        """A guess that errs on the small side, where the residuals show the noise."""
+        loss, penalty = fits.bind(self.problem.loss), self.problem.penalty
+        if is_sparse(penalty):
+            return K('S0',0.15) * self._noise_level(fits, loss.gradient(fits.y, self.null))
+        curvature = fits.mean(loss.curvature(fits.y, self.null)).mean(1).clamp(min=1e-12)
+        return K('A0',0.01) * curvature * self.spectrum.sum() / self.n * quadratic_scale(penalty)
+
+    def leave_one_out(self, fits: Fits, pilot: Estimate) -> tuple[Tensor, Tensor]:
+        """η (1, K, n) as if each sample had been left out, and the degrees of freedom (1, K)."""
+        loss, eta = fits.bind(self.problem.loss), pilot.eta.double()
+        coef = pilot.coef.double()
+        # The ridge that would shrink this C as much as the penalty does.
+        degree = 1 if is_sparse(self.problem.penalty) else 2
+        ridge = degree * fits.alpha * self.problem.penalty.value(coef) / coef.square().sum((2, 3))
+        shares = fits.weights[0, 0].numpy(force=True)
+        curvatures = loss.curvature(fits.y, eta)[0].numpy(force=True)
+        pairs = [
+            self._influence(curvature, shares, strength)
+            for curvature, strength in zip(curvatures, ridge.nan_to_num(1e30, 1e30)[0].tolist(), strict=True)
+        ]
+        influence, freedom = eta.new_tensor(pairs).T
+        return eta + influence[:, None] * loss.gradient(fits.y, eta), freedom[None]
+
+    def _influence(self, curvature: np.ndarray, shares: np.ndarray, ridge: float) -> tuple[float, float]:
+        """ψ = Σ λ / (h λ + ridge) / n with h = mean(ℓ'' / (1 + ψ ℓ'')), and the freedom n ψ h."""
+        ridge = max(ridge, 1e-9 * self.variance * max((shares * curvature).sum(), 1e-12))
+
+        def effective(influence: float) -> float:
+            return (shares * curvature / (1 + influence * curvature)).sum()
+
+        def excess(log_influence: float) -> float:
+            h = effective(math.exp(log_influence))
+            return math.log((self.spectrum / (h * self.spectrum + ridge)).sum() / self.n) - log_influence
+
+        most = math.log(self.spectrum.sum() / (ridge * self.n)) + 0.1
+        influence = math.exp(brentq(excess, most - 100, most, xtol=1e-10))
+        return influence, self.n * influence * effective(influence)
+
+    def next_alpha(self, fits: Fits, pilot: Estimate, left_out: Tensor, freedom: Tensor) -> Tensor:
+        loss, penalty = fits.bind(self.problem.loss), self.problem.penalty
+        gradient = loss.gradient(fits.y, left_out)
+        # MacKay's update, alpha = dispersion · freedom / (n ‖C‖²), with C scaled by the factor
+        # that calibrates the left-out predictions, so that fitted noise does not count as signal.
+        curvature, change = loss.curvature(fits.y, left_out), left_out - self.null
+        inner=loss.gradient(fits.y, pilot.eta.double())
+        mix=K('MIX',1)
+        dispersion = fits.mean(gradient.square())**mix*fits.mean(inner.square())**(1-mix) / fits.mean(curvature)
+        calibration = 1 - fits.mean(gradient * change) / fits.mean(curvature * change.square())
+        if is_sparse(penalty):
+            return K('S1',0.15) * self._noise_level(fits, gradient)**mix*self._noise_level(fits, inner)**(1-mix)/calibration.nan_to_num(1).mean().clamp(K('CL',.3),K('CH',2))**K('CP',1)
+        size = calibration.clamp(K('CL',0.3), 2).square() * 2 * penalty.value(pilot.coef.double())
+        alphas = (dispersion * freedom / (self.n * size))
+        usable = alphas[alphas.isfinite() & (alphas > 0)]
+        return usable.log().mean().exp()[None].clamp(fits.alpha*1e-3, fits.alpha*1e3) if len(usable) else fits.alpha
+
+    def _noise_level(self, fits: Fits, residuals: Tensor) -> Tensor:
+        """The alpha that just balances the gradient of pure noise the size of `residuals`."""
+        generator = torch.Generator().manual_seed(0)
+        noise = torch.randn(self.problem.design.shape, generator=generator, dtype=torch.float64)
+        spread = (fits.mean(residuals.square()).mean(1) * self.variance / self.n).sqrt()
+        return spread * norm_scale(self.problem.penalty, noise.to(residuals.device))

@@ -1,0 +1,145 @@
+"""A Kronecker model of the samples' covariance: cov(X_ij, X_kl) ≈ variance · A_ik · B_jl."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+_LONG_SIDE = 256  # beyond it, a full eigendecomposition costs more than it saves
+_SPIKES = 40
+_LEADING = 48  # eigenvectors kept for a long side
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The covariance A of one side, scaled to a mean eigenvalue of 1.
+
+    A = Q diag(values) Qᵀ + (I − QQᵀ) diag(rest) (I − QQᵀ), with Q the `basis`. A short side has
+    a complete basis and no rest, an uncorrelated side has no basis, and a long side has both.
+    """
+
+    size: int
+    basis: Tensor | None = None
+    values: Tensor | None = None
+    rest: Tensor | None = None
+
+    @property
+    def is_white(self) -> bool:
+        return self.basis is None and self.rest is None
+
+    def function(self, of: Callable[[Tensor], Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
+        """The map v ↦ v f(A) on rows (..., size), where `of` is f on a vector of eigenvalues."""
+        rest = like.new_ones(1) if self.is_white else self.rest
+        on_rest = None if rest is None else of(rest)
+        if self.basis is None or self.values is None:
+            return lambda rows: rows * on_rest
+        basis, on_basis = self.basis, of(self.values)
+        if on_rest is None:
+            return lambda rows: (rows @ basis * on_basis) @ basis.T
+
+        def both_parts(rows: Tensor) -> Tensor:
+            inside = rows @ basis
+            outside = (rows - inside @ basis.T) * on_rest
+            return outside + (inside * on_basis - outside @ basis) @ basis.T
+
+        return both_parts
+
+    def gram(self, rows: Tensor) -> Tensor:
+        """rows A rowsᵀ: (N, r, size) -> (N, r, r)."""
+        return torch.bmm(self.function(lambda values: values, rows)(rows), rows.mT)
+
+    def eigenvalues(self) -> Tensor:
+        """(size,), descending, in float64 on the CPU."""
+        known = torch.empty(0) if self.values is None else self.values.cpu()
+        rest = torch.ones(self.size) if self.rest is None else self.rest.cpu()
+        everything = torch.cat([known.double(), rest[: self.size - len(known)].double()])
+        return everything.sort(descending=True).values
+
+
+@dataclass(frozen=True)
+class Covariance:
+    """The mean `variance` of an entry, and the spectra of the `rows` (A) and `columns` (B).
+
+    Spectra and other data of few dimensions are far from a Kronecker product. They are modelled
+    as Σ_j spike_j spike_jᵀ over their principal components, `spikes` (k, m, q), plus an
+    uncorrelated `remainder`.
+    """
+
+    variance: float
+    rows: Spectrum
+    columns: Spectrum
+    spikes: Tensor | None = None
+    remainder: "Covariance | None" = None
+
+    @classmethod
+    def estimate(cls, samples: Tensor, *, denoise: bool) -> "Covariance":
+        """From `samples` (s, m, q), centred and scaled by the roots of their shares of the weight.
+
+        With `denoise`, correlation that sampling alone would explain is left out.
+        """
+        count, m, q = samples.shape
+        total = torch.linalg.vector_norm(samples, dim=-1).double().square().sum().item()
+        if not total > 0:
+            return cls(1.0, Spectrum(m), Spectrum(q))
+        unit = samples / total**0.5
+        rows = _spectrum(unit.mT.reshape(count * q, m), m <= q, denoise)
+        columns = _spectrum(unit.view(count * m, q), q <= m, denoise)
+        return cls(total / (m * q), rows, columns)
+
+    @property
+    def is_white(self) -> bool:
+        return self.rows.is_white and self.columns.is_white
+
+    @property
+    def may_be_spiked(self) -> bool:
+        """Whether a few directions among many hold most of the variance."""
+        n_entries = self.rows.size * self.columns.size
+        if n_entries < 4 * _SPIKES or self.is_white:
+            return False
+        leading = torch.outer(*(side.eigenvalues()[:_SPIKES] for side in (self.rows, self.columns)))
+        return bool(leading.flatten().topk(_SPIKES).values.sum() > 0.9 * n_entries)
+
+    def with_spikes(self, samples: Tensor) -> "Covariance":
+        """With the spikes of `samples`, if they leave little out."""
+        flat = samples.flatten(1)
+        probes = flat[:: max(-(-len(flat) // _SPIKES), 2)] / flat.abs().max() ** 2
+        leading = torch.linalg.qr((probes @ flat.T).T).Q
+        spikes = leading.T @ flat
+        left_out = flat.addmm(leading, spikes, alpha=-1).square_().sum().item() / flat.shape[1]
+        if left_out > 0.01 * self.variance:
+            return self
+        # What is left out is itself uneven, and the metric does best near its larger eigenvalues.
+        floor = max(30 * left_out, 1e-6 * self.variance)
+        remainder = Covariance(floor, Spectrum(self.rows.size), Spectrum(self.columns.size))
+        return replace(self, spikes=spikes.view(-1, *samples.shape[1:]), remainder=remainder)
+
+
+def _spectrum(lines: Tensor, is_shorter: bool, denoise: bool) -> Spectrum:
+    """The spectrum of linesᵀ lines, whose trace is 1."""
+    count, size = lines.shape
+    # By Marchenko and Pastur, white lines give eigenvalues of variance `noise`, all below `edge`.
+    noise = size / count if denoise else 0.0
+    edge = (1 + noise**0.5) ** 2
+    floor = 100 * torch.finfo(lines.dtype).eps
+    if size <= _LONG_SIDE or is_shorter:
+        gram = lines.T @ lines * size
+        if denoise and gram.square().sum() / size - 1 < 1.5 * noise + 0.02:
+            return Spectrum(size)
+        values, basis = torch.linalg.eigh(gram)
+        return Spectrum(size, basis, values.clamp(min=floor))
+
+    generator = torch.Generator().manual_seed(0)
+    probe = torch.randn(size, _LEADING, generator=generator, dtype=lines.dtype).to(lines.device)
+    basis = torch.linalg.qr(((lines @ probe).T @ lines).T).Q
+    scores = lines @ basis
+    values, rotation = torch.linalg.eigh(scores.T @ scores * size)
+    if denoise:
+        strong = values > edge * (size - values.sum()) / (size - _LEADING)
+        values, rotation = values[strong], rotation[:, strong]
+    basis = basis @ rotation
+    rest = torch.addmm(lines, scores @ rotation, basis.T, alpha=-1).square_().sum(0) * size
+    rest = (rest + 0.1 * rest.mean()).clamp(min=floor)
+    if not len(values):
+        return Spectrum(size) if rest.var() < 0.1 + 3 / count else Spectrum(size, rest=rest)
+    return Spectrum(size, basis, values.clamp(min=floor), rest)

@@ -1,0 +1,47 @@
+"""The covariates z and the intercept, in standard units."""
+
+import torch
+from torch import Tensor
+
+
+class Covariates:
+    """The map from an offset (..., P) to its part of η, (..., n).
+
+    An offset holds the coefficients of the standardised z, then the intercept if there is one.
+    """
+
+    def __init__(self, z: Tensor, weights: Tensor, *, intercept: bool, dtype: torch.dtype) -> None:
+        """z (n, p) and weights (n,) are float64."""
+        shares = weights / weights.sum()
+        self.n_covariates, self.has_intercept = z.shape[1], intercept
+        self.mean = shares @ z if intercept else z.new_zeros(self.n_covariates)
+        spread = (shares @ (z - self.mean).square()).sqrt()
+        # A constant column only repeats the intercept; its γ stays 0.
+        self.inverse_scale = torch.where(spread > 1e-12 * self.mean.abs(), 1 / spread, 0)
+        ones = z.new_ones(len(z), int(intercept))
+        rows = torch.cat([(z - self.mean) * self.inverse_scale, ones], 1).T
+        values, basis = torch.linalg.eigh(rows * shares @ rows.T)
+        # Steps keep out of directions that duplicated columns leave undetermined.
+        values = torch.where(values > 100 * torch.finfo(dtype).eps, values, torch.inf)
+        self.rows = rows.to(dtype).contiguous()
+        self.values, self.basis = values.to(dtype), basis.to(dtype)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def apply(self, offset: Tensor) -> Tensor:
+        return offset @ self.rows
+
+    def adjoint(self, residual: Tensor) -> Tensor:
+        return residual @ self.rows.T
+
+    def restore(self, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """γ (..., p) and b (...) for z as it was given, in float64."""
+        gamma = offset[..., : self.n_covariates].double() * self.inverse_scale
+        return gamma, offset[..., self.n_covariates :].double().sum(-1) - gamma @ self.mean
+
+    def standardise(self, gamma: Tensor, intercept: Tensor) -> Tensor:
+        """The offset that `restore` turns into these."""
+        scaled = torch.where(self.inverse_scale > 0, gamma / self.inverse_scale, 0)
+        at_mean = (intercept + gamma @ self.mean)[..., None]
+        return torch.cat([scaled, at_mean], -1)[..., : len(self)].to(self.rows.dtype)

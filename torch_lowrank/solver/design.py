@@ -1,0 +1,229 @@
+"""The one class that touches X."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torch_lowrank.solver.covariance import Covariance
+
+Samples = NDArray | Tensor
+
+_CACHED_BYTES = 2**23  # a block that is still in the CPU's cache when it is read again
+_BLOCK_BYTES = {"cpu": 2**25, "cuda": 2**30}
+_FEW_COLUMNS = 4  # up to here a product is bound by memory, not by arithmetic
+_MOST_LANES = 8
+_LARGE_OFFSET = 30.0  # in standard deviations; beyond it, implicit centring loses too many digits
+
+
+class Design:
+    """X (n, m, q) as the linear map C ↦ η = ⟨X_i − mean, C⟩, read in blocks and never copied whole.
+
+    Blocks are views where X already has the working type and device. Otherwise each is converted
+    into one reused buffer, so a memory map of any type costs only that buffer.
+    """
+
+    def __init__(self, X: Samples, dtype: torch.dtype, device: torch.device) -> None:
+        self.n_samples, self.shape = len(X), (X.shape[1], X.shape[2])
+        self.n_entries = X.shape[1] * X.shape[2]
+        self.dtype, self.device = dtype, device
+        self.passes = 0
+        self._block_rows = self._rows_in(_BLOCK_BYTES.get(device.type, _BLOCK_BYTES["cpu"]))
+        self._source = _as_tensor(X) if _is_viewable(X) else X
+        self._weights = torch.ones(len(X), dtype=torch.float64)
+        self._origin = torch.zeros(self.n_entries, dtype=torch.float64, device=device)
+        self._shift: Tensor | None = None  # subtracted from each block as it is read
+        self._mean: Tensor | None = None  # what is left of the mean: subtracted from the products
+        self._buffer: Tensor | None = None
+
+    def prepare(self, weights: Tensor, *, centre: bool) -> None:
+        """Get ready for many passes over samples of these weights (n,), centred or not."""
+        self._weights = weights.cpu()
+        if self.device.type == "cuda" and isinstance(self._source, Tensor):
+            free, _ = torch.cuda.mem_get_info(self.device)
+            if self._source.nbytes < 0.6 * free:
+                self._source = self._source.to(self.device)
+        if centre:
+            self.remove_large_offset()
+        if self.n_samples <= self._block_rows:  # it fits in the buffer: convert it only once
+            self._source = self._read(slice(0, self.n_samples))
+            self._shift = self._buffer = None
+        if centre:
+            shares = (weights / weights.sum()).to(self.device, self.dtype)
+            self._mean = self.adjoint(shares).flatten()
+            self._origin += self._mean
+
+    def remove_large_offset(self) -> None:
+        """Subtract a rough mean from X as it is read, if it would drown the variation."""
+        rows, shares = self._subsample(8)
+        rough = torch.tensordot(shares, rows, 1)
+        if rough.abs().max() > _LARGE_OFFSET * (rows - rough).square().mean().sqrt():
+            self._shift = rough
+            self._origin += rough.flatten()
+
+    def at_origin(self, coef: Tensor) -> Tensor:
+        """⟨what was subtracted from X, C⟩, in float64: (..., m, q) -> (...)."""
+        return coef.double().flatten(-2) @ self._origin
+
+    def apply(self, coef: Tensor) -> Tensor:
+        """η of each matrix: (..., m, q) -> (..., n)."""
+        columns = coef.reshape(-1, self.n_entries)
+        eta = torch.cat([_forward(block, columns) for _, block in self._blocks(len(columns))], 1)
+        self._check_finite(eta)
+        if self._mean is not None:
+            eta -= (columns @ self._mean)[:, None]
+        return eta.view(*coef.shape[:-2], -1)
+
+    def adjoint(self, residual: Tensor) -> Tensor:
+        """Σ r_i (X_i − mean): (..., n) -> (..., m, q)."""
+        columns = residual.reshape(-1, self.n_samples)
+        total = None
+        for rows, block in self._blocks(len(columns)):
+            total = _accumulate(total, block, columns[:, rows])
+        result = self._finish_adjoint(total, columns)
+        self._check_finite(result)
+        return result.view(*residual.shape[:-1], *self.shape)
+
+    def sweep(
+        self, coef: Tensor, base: Tensor, derivative: Callable[[Tensor, slice], Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """`apply`, then `adjoint`, with each block read from memory once.
+
+        For coef (B, K, m, q) and base (B, K, n), returns η = base + apply(coef), the residual
+        r = derivative(η[..., rows], rows) over all the blocks, and adjoint(r).
+        """
+        columns = coef.reshape(-1, self.n_entries)
+        if self._mean is not None:
+            base = base - (columns @ self._mean).view(*base.shape[:2], 1)
+        etas, residuals, total = [], [], None
+        for rows, block in self._blocks(len(columns)):
+            eta = _forward(block, columns).view(*base.shape[:2], -1).add_(base[..., rows])
+            residual = derivative(eta, rows)
+            total = _accumulate(total, block, residual.flatten(0, 1))
+            etas.append(eta)
+            residuals.append(residual)
+        if len(etas) > 1:
+            eta, residual = torch.cat(etas, -1), torch.cat(residuals, -1)
+        return eta, residual, self._finish_adjoint(total, residual.flatten(0, 1)).view(coef.shape)
+
+    @cached_property
+    def covariance(self) -> Covariance:
+        """The covariance that preconditions: a first look, and a closer one if X is correlated."""
+        one_pass = 2 * self.n_samples // sum(self.shape)  # the samples that cost about a pass
+        covariance = Covariance.estimate(self.centred_sample(max(32, one_pass)), denoise=True)
+        if covariance.is_white:
+            return covariance
+        if covariance.may_be_spiked:
+            covariance = covariance.with_spikes(self.centred_sample(max(384, one_pass)))
+        if covariance.spikes is not None:
+            return covariance
+        return Covariance.estimate(self.centred_sample(max(128, 6 * one_pass)), denoise=True)
+
+    def centred_sample(self, n_rows: int) -> Tensor:
+        """At most `n_rows` samples, centred and scaled by the roots of their shares of weight."""
+        rows, shares = self._subsample(n_rows)
+        if self._mean is not None:
+            rows -= self._mean.view(self.shape)
+        self._check_finite(rows)
+        return rows.mul_(shares.sqrt()[:, None, None])
+
+    def _subsample(self, n_rows: int) -> tuple[Tensor, Tensor]:
+        """A copy of samples evenly spaced in cumulative weight, and their shares of it."""
+        n_rows = min(n_rows, max(self._block_rows // 2, 4))
+        if self.n_samples <= n_rows:
+            index, counts = torch.arange(self.n_samples), self._weights
+        else:
+            cumulative = self._weights.cumsum(0)
+            marks = (torch.arange(n_rows, dtype=torch.float64) + 0.5) * (cumulative[-1] / n_rows)
+            index, counts = torch.searchsorted(cumulative, marks).unique(return_counts=True)
+        source = self._source
+        picked = source[index.numpy()] if isinstance(source, np.ndarray) else source[index]
+        rows = _as_tensor(picked).to(self.device, self.dtype).contiguous()
+        if self._shift is not None:
+            rows -= self._shift
+        return rows, (counts.double() / counts.sum()).to(rows)
+
+    def _blocks(self, n_columns: int) -> Iterator[tuple[slice, Tensor]]:
+        """One pass: the rows of each block, and its samples as (lanes, rows / lanes, m·q).
+
+        On the CPU each thread takes a lane, because BLAS runs a thin product on one core only.
+        """
+        self.passes += 1
+        lanes, size = 1, self._block_rows
+        if self.device.type == "cpu":
+            lanes = min(torch.get_num_threads(), _MOST_LANES, 1 + size // (2 * n_columns))
+            if n_columns <= _FEW_COLUMNS and self.n_samples > size:
+                size = self._rows_in(_CACHED_BYTES)
+        start = 0
+        while start < self.n_samples:
+            count = min(size, self.n_samples - start)
+            lanes = lanes if count >= lanes else 1
+            rows = slice(start, start + count - count % lanes)
+            yield rows, self._read(rows).view(lanes, -1, self.n_entries)
+            start = rows.stop
+
+    def _read(self, rows: slice) -> Tensor:
+        block = _as_tensor(self._source[rows])
+        ready = block.dtype == self.dtype and block.device == self.device and self._shift is None
+        if ready and block[0].is_contiguous() and block.stride(0) >= self.n_entries:
+            return block
+        if self._buffer is None:
+            shape = (min(self._block_rows, self.n_samples), *self.shape)
+            self._buffer = torch.empty(shape, dtype=self.dtype, device=self.device)
+        staged = self._buffer[: len(block)].copy_(block.to(self.device))
+        return staged if self._shift is None else staged.sub_(self._shift)
+
+    def _rows_in(self, n_bytes: int) -> int:
+        return max(n_bytes // (self.n_entries * self.dtype.itemsize), 2)
+
+    def _finish_adjoint(self, total: Tensor | None, residual: Tensor) -> Tensor:
+        assert total is not None
+        result = total.sum(0)
+        if self._mean is not None:
+            result.addmm_(residual.sum(1, keepdim=True), self._mean[None], alpha=-1)
+        return result
+
+    def _check_finite(self, result: Tensor) -> None:
+        """NaN and infinity in X spread to whatever is computed from it, so X needs no scan."""
+        if result.sum().isfinite():
+            return
+        for start in range(0, self.n_samples, self._block_rows):
+            block = _as_tensor(self._source[start : start + self._block_rows])
+            for sample, row, column in (~block.isfinite()).nonzero()[:1].tolist():
+                raise ValueError(
+                    f"X contains NaN or infinity: X[{start + sample}, {row}, {column}] is "
+                    f"{block[sample, row, column].item()}"
+                )
+
+
+def _forward(block: Tensor, columns: Tensor) -> Tensor:
+    lanes = torch.bmm(columns.expand(len(block), -1, -1), block.mT)
+    return lanes.transpose(0, 1).flatten(1)
+
+
+def _accumulate(total: Tensor | None, block: Tensor, residual: Tensor) -> Tensor:
+    lanes = residual.view(len(residual), len(block), -1).transpose(0, 1)
+    if total is None:
+        return torch.bmm(lanes, block)
+    total[: len(block)].baddbmm_(lanes, block)
+    return total
+
+
+def _is_viewable(X: Samples) -> bool:
+    return isinstance(X, Tensor) or (
+        X.dtype.isnative and all(stride >= 0 and stride % X.itemsize == 0 for stride in X.strides)
+    )
+
+
+def _as_tensor(X: Samples) -> Tensor:
+    if isinstance(X, Tensor):
+        return X
+    if not _is_viewable(X):
+        X = np.array(X, dtype=X.dtype.newbyteorder("="), order="C")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # only read
+        return torch.from_numpy(X)

@@ -1,0 +1,63 @@
+"""The course of a batch of fits, and the rule that stops them."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torch_lowrank.solver.batch import PerFit
+from torch_lowrank.solver.objective import Objective
+
+
+@dataclass
+class Progress(PerFit):
+    """Iterations come in rounds, between which the multipliers and the metric are renewed."""
+
+    places: Tensor  # (B,): where each fit stood in the batch at the start
+    history: Tensor  # (B, iteration + 1): the true objective, above its floor
+    negligible: Tensor  # (B,): a change too small to matter even if the objective reaches 0
+    round_start: Tensor  # (B,): the smoothed objective when the round began
+    tol: float
+    eps: float
+    is_smooth: bool
+    iteration: int = 0
+    round_end: int = 2
+
+    @classmethod
+    def begin(cls, objective: Objective, value: Tensor, null_loss: Tensor, tol: float) -> "Progress":
+        eps = torch.finfo(objective.problem.design.dtype).eps
+        negligible = (max(30 * eps, tol) ** 2 * null_loss.abs()).clamp(min=1e-40)
+        places = torch.arange(len(value), device=value.device)
+        return cls(places, value[:, None], negligible, value, tol, eps, not objective.norms)
+
+    @property
+    def round_length(self) -> int:
+        """Later rounds are longer, since a narrower smoothing is harder to minimise."""
+        return 3 + self.iteration // 20
+
+    def record(self, true_value: Tensor) -> bool:
+        """Add an iteration, and tell whether it ends a round."""
+        self.history = torch.cat([self.history, true_value[:, None]], 1)
+        self.iteration += 1
+        if self.iteration < self.round_end:
+            return False
+        self.round_end += self.round_length
+        return True
+
+    def allowance(self) -> Tensor:
+        """The change of the objective (B,) that `tol` allows."""
+        return torch.add(self.negligible, self.history[:, -1].abs(), alpha=self.tol)
+
+    def has_settled(self, value: Tensor) -> Tensor:
+        """Whether the last eighth of the run changed little, and the smoothed `value` is true."""
+        window = 1 + self.iteration // 8 + (0 if self.is_smooth else self.round_length)
+        smoothing = (self.history[:, -1] - value).abs()
+        return self._is_flat(window, 10 * self.allowance() - smoothing)
+
+    def has_stalled(self) -> Tensor:
+        """Whether rounding has put an end to progress."""
+        return self._is_flat(4 * self.round_length, torch.zeros_like(self.negligible))
+
+    def _is_flat(self, window: int, margin: Tensor) -> Tensor:
+        low, high = self.history[:, -1 - window :].aminmax(dim=1)
+        return (high - low <= margin + 4 * self.eps * high.abs()) & (self.iteration >= window)

@@ -1,0 +1,166 @@
+"""The default solver: preconditioned L-BFGS on a batch of fits, one pass over X an iteration."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torch_lowrank.optim.rules import sufficient_decrease
+from torch_lowrank.solver.batch import Estimate, PerFit, Solution, add_scaled, join
+from torch_lowrank.solver.charts import Chart, Factors
+from torch_lowrank.solver.memory import Memory
+from torch_lowrank.solver.metric import Metric
+from torch_lowrank.solver.objective import Objective, Terms
+from torch_lowrank.solver.progress import Progress
+
+
+@dataclass
+class Iterate(PerFit):
+    """A point with all that the solver knows there. `value` is smoothed, `true_value` is not."""
+
+    point: Tensor
+    coef: Tensor
+    eta: Tensor
+    loss: Terms
+    value: Tensor
+    true_value: Tensor
+    gradient: Tensor
+
+
+def minimise(
+    objective: Objective, chart: Chart, point: Tensor, null_loss: Tensor, tol: float, max_iter: int
+) -> Solution:
+    """Run each fit from its `point` until it converges, when it leaves the batch."""
+    current, memory = _evaluate(objective, chart, point), Memory.empty(point)
+    progress = Progress.begin(objective, current.true_value, null_loss, tol)
+    is_curved = isinstance(chart, Factors) and objective.problem.design.covariance.spikes is not None
+    gain, metric = current.value.abs(), None
+    finished: list[tuple[Tensor, Solution]] = []
+    while True:
+        if metric is None:
+            metric = Metric(objective, chart, current.point, current.eta, gain + progress.negligible)
+        step = memory.direction(current.gradient, metric)
+        # Half the slope is the decrease that the quadratic model expects.
+        gain = (step * current.gradient).sum((1, 2), dtype=torch.float64).abs_().mul_(0.5)
+
+        converged, leaving = _verdict(progress, current, gain, max_iter)
+        if leaving is not None:
+            if leaving.all():
+                last = _solution(objective, chart, current, progress, converged)
+                return join([*finished, (progress.places, last)])
+            gone, kept = leaving.nonzero()[:, 0], (~leaving).nonzero()[:, 0]
+            part = objective.take(gone), chart, current.take(gone), progress.take(gone)
+            finished.append((progress.places[gone], _solution(*part, converged[gone])))
+            objective, current = objective.take(kept), current.take(kept)
+            memory, progress = memory.take(kept), progress.take(kept)
+            step, gain, metric = step[kept], gain[kept], None
+
+        path = [current.point, step]
+        if is_curved:
+            ahead = current.point + step
+            metric = Metric(objective, chart, ahead, current.eta, gain + progress.negligible)
+            path.append(metric.bend(step))
+        trial = _evaluate(objective, chart, sum(path[1:], path[0]))
+        tolerant = current.value * (1 + 4 * progress.eps)
+        accepted = sufficient_decrease(tolerant, trial.value, -2.0, gain)
+        if not accepted.all():
+            index = (~accepted).nonzero()[:, 0]
+            path = [term[index].nan_to_num(0, 0, 0) for term in path]
+            origin = objective.take(index), chart, current.take(index)
+            trial.put(index, _search(*origin, path, -2 * gain[index], trial.value[index]))
+            memory.forget(index)
+            metric = None if is_curved else metric
+        memory.push(trial.point - current.point, trial.gradient - current.gradient)
+        current = trial
+
+        ends_round = progress.record(current.true_value)
+        if ends_round and objective.norms:
+            gained = progress.round_start - current.value + progress.allowance()
+            objective.advance(current.coef, chart.offset(current.point), gained)
+            current = _complete(objective, chart, current.point, current.coef, current.eta, current.loss)
+            progress.round_start = current.value
+        if ends_round and not is_curved:
+            metric = None
+
+
+def _verdict(
+    progress: Progress, current: Iterate, gain: Tensor, max_iter: int
+) -> tuple[Tensor, Tensor | None]:
+    """Which fits have converged, and which leave the batch, if any do."""
+    converged = gain <= progress.allowance()
+    is_last, checks_stall = progress.iteration >= max_iter, progress.iteration % 16 == 15
+    if not (is_last or checks_stall or converged.any()):
+        return converged, None
+    leaving = converged = converged & progress.has_settled(current.value)
+    if checks_stall:
+        stalled = progress.has_stalled()
+        at_rounding = gain <= progress.eps**0.5 * current.value.abs() + 1e3 * progress.negligible
+        converged, leaving = converged | stalled & at_rounding, leaving | stalled
+    leaving = leaving | is_last
+    return converged, leaving if leaving.any() else None
+
+
+def _solution(
+    objective: Objective, chart: Chart, last: Iterate, progress: Progress, converged: Tensor
+) -> Solution:
+    estimate = Estimate(last.coef, chart.offset(last.point), last.eta)
+    if objective.norms or objective.nuclear is not None:
+        estimate, progress.history[:, -1] = objective.settle(estimate.coef, estimate.offset)
+    n_iter = torch.full_like(progress.places, progress.iteration)
+    return Solution(estimate, progress.history + objective.floor[:, None], n_iter, converged)
+
+
+def _evaluate(objective: Objective, chart: Chart, point: Tensor) -> Iterate:
+    coef = chart.coef(point)
+    return _complete(objective, chart, point, coef, *objective.sweep(coef, chart.offset(point)))
+
+
+def _complete(
+    objective: Objective, chart: Chart, point: Tensor, coef: Tensor, eta: Tensor, loss: Terms
+) -> Iterate:
+    """Add the penalties to the `loss`, and take the gradient into the chart."""
+    terms, true_value = objective.penalise(coef, chart.offset(point), loss)
+    value = terms.value
+    gradient = torch.cat([*chart.pull_back(point, terms.coef_gradient), terms.offset_gradient], -1)
+    if objective.nuclear is not None:
+        # ‖C‖* is the least value of ½ (‖L‖² + ‖R‖²) over the factors of C.
+        factors, in_factors = point[..., : chart.size], gradient[..., : chart.size]
+        bound = 0.5 * objective.nuclear * factors.square().sum((1, 2))
+        value, true_value = value + bound, true_value + bound
+        in_factors.copy_(add_scaled(in_factors, objective.nuclear, factors))
+    return Iterate(point, coef, eta, loss, value, true_value, gradient)
+
+
+def _search(
+    objective: Objective,
+    chart: Chart,
+    origin: Iterate,
+    path: list[Tensor],
+    slope: Tensor,
+    value: Tensor,
+) -> Iterate:
+    """Backtrack along Σ tⁱ path[i] until Armijo's test passes, where t = 1 gave `value` and failed.
+
+    Along the path η is a polynomial in t, so one pass over X serves every trial.
+    """
+    design, covariates = objective.problem.design, objective.problem.covariates
+    etas = [origin.eta, *design.apply(torch.stack(chart.expand(path)))]
+    etas[1] = etas[1] + covariates.apply(chart.offset(path[1]))
+    length, failing = torch.ones_like(value), torch.ones_like(value, dtype=torch.bool)
+    for _ in range(12):
+        parabola = -0.5 * slope * length / (value - origin.value - slope * length)
+        length = torch.where(failing, length * parabola.nan_to_num(0).clamp(0.05, 0.5), length)
+        point, eta = _polynomial(path, length), _polynomial(etas, length)
+        loss = replace(origin.loss, value=objective.mean_loss(eta))
+        value = _complete(objective, chart, point, chart.coef(point), eta, loss).value
+        failing = ~sufficient_decrease(origin.value, value, length, slope)
+        if not failing.any():
+            break
+    return _evaluate(objective, chart, torch.where(failing[:, None, None], origin.point, point))
+
+
+def _polynomial(coefficients: list[Tensor], at: Tensor) -> Tensor:
+    result = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        result = add_scaled(coefficient, at, result)
+    return result

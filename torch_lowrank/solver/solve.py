@@ -1,0 +1,116 @@
+"""From a batch of fits to their solutions: outputs apart, chunks, a start, and a solver."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torch_lowrank.penalties import Norm
+from torch_lowrank.solver import memory
+from torch_lowrank.solver.batch import Estimate, Fits, Problem, Solution, join
+from torch_lowrank.solver.charts import Dense, Factors
+from torch_lowrank.solver.design import Design
+from torch_lowrank.solver.objective import Objective
+from torch_lowrank.solver.quasi_newton import minimise
+from torch_lowrank.solver.start import cold_factors, warm_factors
+from torch_lowrank.solver.steepest import descend
+
+SOLVERS = ("auto", "steepest")
+_WORKING_BYTES = {"cpu": 48 * 2**20, "cuda": 2**31}
+
+
+@dataclass(frozen=True)
+class Solver:
+    """`tol` bounds the decrease still expected, relative to the objective."""
+
+    method: str = "auto"
+    tol: float = 1e-5
+    max_iter: int = 3000
+
+    @torch.inference_mode()
+    def __call__(self, problem: Problem, fits: Fits, start: Estimate | None = None) -> Solution:
+        """Solve every fit, from `start` if there is one."""
+        n_fits, n_outputs = fits.y.shape[:2]
+        if n_outputs == 1 or problem.loss.couples_outputs:
+            return self._in_chunks(problem, fits, start)
+
+        # Outputs that share nothing are fits of their own, each with a tolerance in its own units.
+        def apart(tensor: Tensor) -> Tensor:
+            if tensor.ndim == 1:
+                return tensor.repeat_interleave(n_outputs)
+            return tensor.expand(-1, n_outputs, *tensor.shape[2:]).flatten(0, 1)[:, None]
+
+        def together(tensor: Tensor) -> Tensor:
+            return tensor.unflatten(0, (n_fits, n_outputs))
+
+        result = self._in_chunks(problem, fits.map(apart), start.map(apart) if start else None)
+        return Solution(
+            result.estimate.map(lambda tensor: together(tensor)[:, :, 0]),
+            together(result.history).sum(1),
+            together(result.n_iter).amax(1),
+            together(result.converged).all(1),
+        )
+
+    def _in_chunks(self, problem: Problem, fits: Fits, start: Estimate | None) -> Solution:
+        size = 1 if self.method == "steepest" else _chunk_size(problem, fits)
+        if len(fits.y) <= size:
+            return self._solve(problem, fits, start)
+        places = torch.arange(len(fits.y), device=fits.y.device)
+        return join([
+            (chunk, self._solve(problem, fits.take(chunk), start.take(chunk) if start else None))
+            for chunk in places.tensor_split(-(-len(places) // size))
+        ])
+
+    def _solve(self, problem: Problem, fits: Fits, start: Estimate | None) -> Solution:
+        objective, shape = Objective.of(problem, fits), problem.design.shape
+        origin = start or self.null_model(problem, fits)
+        null_loss = objective.mean_loss(_constant_model(problem, fits).eta)
+        objective.begin(origin)
+        ranks = fits.rank.tolist()
+        chart: Dense | Factors
+        if min(ranks) == min(shape) and objective.nuclear is None and self.method == "auto":
+            chart, coordinates = Dense(shape), origin.coef.flatten(2)
+        else:
+            chart = Factors(shape, max(ranks))
+            coordinates = (warm_factors if start else cold_factors)(objective, chart, origin)
+        point = torch.cat([coordinates, origin.offset], -1)
+        if self.method == "steepest":
+            coef = chart.coef(point)
+            return descend(objective, coef, origin.offset, null_loss, self.tol, self.max_iter)
+        return minimise(objective, chart, point, null_loss, self.tol, self.max_iter)
+
+    @torch.inference_mode()
+    def null_model(self, problem: Problem, fits: Fits) -> Estimate:
+        """The best model with C = 0."""
+        model, design = _constant_model(problem, fits), problem.design
+        if problem.covariates.n_covariates:
+            nothing = Design(model.eta.new_zeros(design.n_samples, 1, 1), design.dtype, design.device)
+            without = replace(problem, design=nothing)
+            unpenalised = replace(fits, alpha=0 * fits.alpha, rank=torch.ones_like(fits.rank))
+            start = replace(model, coef=model.coef[..., :1, :1])
+            best = Solver(tol=max(self.tol, 1e-4), max_iter=100)(without, unpenalised, start)
+            model.offset, model.eta = best.estimate.offset, best.estimate.eta
+        return model
+
+
+def _constant_model(problem: Problem, fits: Fits) -> Estimate:
+    design, covariates = problem.design, problem.covariates
+    offset = covariates.rows.new_zeros(*fits.y.shape[:2], len(covariates))
+    if covariates.has_intercept:
+        offset[..., -1] = problem.loss.link(fits.mean(fits.y))
+    coef = offset.new_zeros(()).expand(*offset.shape[:2], *design.shape)
+    return Estimate(coef, offset, covariates.apply(offset))
+
+
+def _chunk_size(problem: Problem, fits: Fits) -> int:
+    """The fits that can run at once in a fixed budget, plus 4% of a float32 X."""
+    design, rank = problem.design, int(fits.rank.max())
+    coordinates = min(rank * sum(design.shape), design.n_entries)
+    vectors = 2 * memory.LENGTH + 12
+    if design.covariance.spikes is not None:
+        vectors += 4 * len(design.covariance.spikes)
+    dense = 10 + 10 * sum(isinstance(term, Norm) for _, term in problem.penalty.terms())
+    numbers = vectors * coordinates + dense * design.n_entries + 16 * design.n_samples
+    budget = _WORKING_BYTES.get(design.device.type, _WORKING_BYTES["cpu"])
+    budget += design.n_samples * design.n_entries // 6
+    return max(budget // (fits.y.shape[1] * numbers * design.dtype.itemsize), 1)
