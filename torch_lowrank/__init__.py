@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     )
     from torch_lowrank.layer import LowRankBilinearLayer
     from torch_lowrank.manifold import FixedRank
+    from torch_lowrank.saving import load, save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,13 +23,17 @@ __all__ = [
     "LowRankClassifierCV",
     "LowRankRegressor",
     "LowRankRegressorCV",
+    "load",
     "pack",
+    "save",
 ]
 
 # Names load on first use, so that the layer does not wait for scikit-learn.
 _HOMES = dict.fromkeys(__all__, "estimators") | {
     "FixedRank": "manifold",
     "LowRankBilinearLayer": "layer",
+    "load": "saving",
+    "save": "saving",
 }
 _SUBMODULES = ("datasets", "io", "losses", "optim", "penalties", "plot", "vision")
 

@@ -121,6 +121,7 @@ class _ArrayFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self.suffix = path, path.suffix.lower()
+        path.stat()  # a missing file is the likelier mistake, so name that first
         if self.suffix not in ARRAY_SUFFIXES:
             raise ValueError(f"{path} is not an .npz, .mat or .npy file")
         with path.open("rb") as file, self._naming_errors():

@@ -1,0 +1,157 @@
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from torch_lowrank.vision import ImageSet, images, read_image, read_images
+
+GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(GREY).save(root / name, "PNG")
+
+
+@pytest.mark.parametrize(
+    ("name", "image"),
+    [
+        *((f"a.{suffix}", Image.fromarray(GREY)) for suffix in ("png", "TIF", "bmp", "JPG")),
+        *(("é细.png", Image.fromarray(GREY).convert(mode)) for mode in ("RGB", "RGBA", "P", "LA")),
+        ("a.png", Image.fromarray(GREY * np.uint16(257))),
+        ("a.tiff", Image.fromarray(GREY * np.uint16(257))),
+        (
+            "a.tiff",
+            Image.frombytes("I;16B", (16, 16), (GREY * np.uint16(257)).astype(">u2").tobytes()),
+        ),
+        ("a.tiff", Image.fromarray(GREY / np.float32(255))),
+    ],
+)
+def test_every_format_gives_the_same_pixels(tmp_path, name, image):
+    image.save(tmp_path / name)
+    expected = torch.tensor(GREY / 255, dtype=torch.float32).expand(3, -1, -1)
+    tolerance = 0.02 if name.endswith("JPG") else 1e-6
+    torch.testing.assert_close(read_image(tmp_path / name, 16), expected, rtol=0, atol=tolerance)
+
+
+def test_twelve_bits_keep_every_level(tmp_path):
+    Image.fromarray(GREY + np.uint16(3000)).save(tmp_path / "a.tif")
+    assert len(read_image(tmp_path / "a.tif", 16).unique()) == 256
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif", "a.jpg"])
+def test_exif_rotation(tmp_path, name):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(GREY)).save(tmp_path / name, exif=exif)
+    np.testing.assert_allclose(read_image(tmp_path / name, 16)[0], GREY / 255, atol=0.02)
+
+
+def test_mixed_sizes_as_grey_matrices(tmp_path, monkeypatch):
+    (tmp_path / "red").mkdir()
+    for i, size in enumerate([(9, 40), (64, 64)]):
+        Image.new("RGB", size, (255, 0, 0)).save(tmp_path / "red" / f"{i}.png")
+    monkeypatch.setattr(images, "_MATRIX_BYTES", 0)
+    X = read_images(tmp_path).samples(8).X
+    assert isinstance(X, np.memmap)
+    np.testing.assert_allclose(X, np.full((2, 8, 8), 0.299), rtol=1e-6)
+
+
+def test_stacks_and_huge_images_are_refused(tmp_path, monkeypatch):
+    plane = Image.fromarray(GREY)
+    plane.save(tmp_path / "a.tif", save_all=True, append_images=[plane])
+    with pytest.raises(ValueError, match=r"a\.tif.*stack"):
+        read_image(tmp_path / "a.tif", 8)
+    (tmp_path / "b.pgm").write_bytes(b"P5 9000 9000 255 ")
+    with pytest.raises(ValueError, match=r"b\.pgm is over the limit"):
+        read_image(tmp_path / "b.pgm", 8)
+
+
+def test_litter_is_neither_image_nor_class(tmp_path):
+    litter = [".DS_Store", "a/._1.png", "a/Thumbs.db", ".ipynb_checkpoints/1.png", "__MACOSX/1.png"]
+    touch(tmp_path, "a/1.PNG", "细胞/slide/2.tiff", "a/.ipynb_checkpoints/1.png", *litter)
+    found = read_images(tmp_path)
+    assert found.files.tolist() == ["a/1.PNG", "细胞/slide/2.tiff"]
+    assert found.classes == ["a", "细胞"]
+
+
+def test_a_missing_class_does_not_shift_labels(tmp_path):
+    touch(tmp_path, "b/1.png", "c/1.png")
+    assert read_images(tmp_path).targets(["a", "b", "c"]).tolist() == [1, 2]
+    with pytest.raises(ValueError, match="classes that the model lacks: c"):
+        read_images(tmp_path).targets(["a", "b"])
+
+
+@pytest.mark.parametrize(
+    "form", ["b/2.png", r"b\2.png", r"C:\Users\lab\cells\B\2.PNG", "./b/2.png", "2.png"]
+)
+def test_manifest_paths_and_row_order(tmp_path, form):
+    touch(tmp_path, "a/1.png", "b/2.png")
+    (tmp_path / "Manifest.CSV").write_text(f"Cells\nPath;Slide;Size\n{form};s2;2,5\na/1.png;s1;1\n")
+    found = read_images(tmp_path, group="slide", covariates=["size"])
+    assert found.labels.tolist() == ["a", "b"]
+    assert found.groups.tolist() == ["s1", "s2"]
+    assert found.z.tolist() == [[1], [2.5]]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("1.png", "line 2: '1.png' may be a/1.png or b/1.png"),
+        ("c/1.png", "line 2: there is no image"),
+        ("a/1.png\nA\\1.png", "line 3: a/1.png is listed twice"),
+    ],
+)
+def test_manifest_rows_must_match_one_image(tmp_path, rows, message):
+    touch(tmp_path, "a/1.png", "b/1.png")
+    (tmp_path / "manifest.csv").write_text(f"path\n{rows}")
+    with pytest.raises(ValueError, match=message):
+        read_images(tmp_path)
+
+
+def test_a_flat_folder_needs_labels_and_unlisted_images_are_reported(tmp_path):
+    touch(tmp_path, "1.png", "2.png")
+    with pytest.raises(ValueError, match=r"1\.png has no class"):
+        read_images(tmp_path)
+    (tmp_path / "manifest.csv").write_text("path,label,size\n2.png,pus,1")
+    with pytest.warns(UserWarning, match=r"no row for 1 images, such as 1\.png"):
+        assert read_images(tmp_path).labels.tolist() == ["pus"]
+    with pytest.raises(ValueError, match="no row for 1 images"):
+        read_images(tmp_path, covariates=["size"], labelled=False)
+
+
+def test_corrupt_images_are_all_named(cells, tmp_path):
+    root = shutil.copytree(cells, tmp_path / "cells")
+    (root / "large/03.png").write_bytes((root / "large/03.png").read_bytes()[:300])
+    (root / "small/19.png").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"03\.png is not a readable.*19\.png is not a readable"):
+        read_images(root).check()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_splits_keep_groups_whole_and_classes_in_proportion(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    labels = rng.choice(["a", "b", "c"], 600, p=[0.7, 0.2, 0.1])
+    whole = ImageSet(tmp_path, np.arange(600).astype(str), labels, rng.integers(80, size=600))
+    rest, held = whole.split(0.2, seed=seed)
+    assert not set(rest.groups) & set(held.groups)
+    assert sorted([*rest.files, *held.files]) == sorted(whole.files)
+    for name in "abc":
+        assert (held.labels == name).sum() / (labels == name).sum() == pytest.approx(0.2, abs=0.05)
+
+
+def test_a_group_for_each_class_cannot_be_split(tmp_path):
+    labels = np.repeat(["a", "b"], 10)
+    with pytest.raises(ValueError, match="too few groups"):
+        ImageSet(tmp_path, np.arange(20).astype(str), labels, labels).split()
+
+
+def test_augmentation_draws_the_eight_symmetries_evenly():
+    square = torch.arange(4.0).view(1, 2, 2)
+    drawn = Counter(tuple(images.flip_and_turn(square).flatten().tolist()) for _ in range(800))
+    assert len(drawn) == 8
+    assert min(drawn.values()) > 70

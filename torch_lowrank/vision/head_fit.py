@@ -1,0 +1,153 @@
+"""Fitting a head to frozen features with the full-batch solver."""
+
+import warnings
+from collections.abc import Iterable
+from itertools import combinations_with_replacement
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.fft import dct
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
+from sklearn.preprocessing import StandardScaler
+from torch import Tensor
+
+from torch_lowrank.estimators import LowRankClassifierCV
+from torch_lowrank.vision.head import LowRankHead, resample
+
+_FOLDS = 3
+ALPHAS = np.geomspace(1, 1e-4, 9)
+_GAMMA_L1 = 1e-3  # keeps γ finite when z alone separates the classes
+_BLOCK = 256  # rows
+
+
+def position_patterns(grid: tuple[int, int]) -> dict[str, np.ndarray]:
+    """Orthonormal bases (H·W, d) for three families of smooth position weights.
+
+    "uniform" is average pooling, which the others include. "symmetric" spans the slow cosines
+    that flips and quarter turns leave unchanged: centre against rim, whatever the orientation.
+    "free" spans the four slowest cosines along each side.
+    """
+    rows, columns = (dct(np.eye(side), norm="ortho", axis=0) for side in grid)
+    even_rows, even_columns = rows[:6:2], columns[:6:2]
+    symmetric = np.kron(even_rows, even_columns)
+    if grid[0] == grid[1]:
+        pairs = combinations_with_replacement(even_rows, 2)
+        symmetric = np.stack([np.kron(a, b) + np.kron(b, a) for a, b in pairs])
+        symmetric /= np.linalg.norm(symmetric, axis=1, keepdims=True)
+    free = np.kron(rows[:4], columns[:4])
+    return {"uniform": free[:1].T, "symmetric": symmetric.T, "free": free.T}
+
+
+def fit_head(
+    head: LowRankHead,
+    batches: Iterable[tuple[Tensor, Tensor | None, Tensor]],
+    *,
+    groups: Any = None,
+    class_weight: Any = None,
+    cache_bytes: int,
+) -> None:
+    """Set the head's statistics and parameters from one pass over (features, z, labels).
+
+    Cross-validation picks the ridge penalty and one of the `position_patterns`. Only the
+    features' coordinates in those bases are kept, at most 23 for each channel.
+    """
+    families = position_patterns(head.grid)
+    bases = list(families.values())
+    patterns = np.hstack(bases).astype(np.float32) / head.layer.shape[1] ** 0.5
+    with SpooledTemporaryFile(max_size=max(cache_bytes, 1)) as cache:
+        moments, z, y = _cache_features(head, batches, patterns, cache)
+        shape = (len(y), len(head.mean), patterns.shape[1])
+        X: np.ndarray
+        if cache.tell() > cache_bytes:
+            cache.flush()
+            X = np.memmap(cache, np.float32, "r+", shape=shape)
+        else:
+            X = np.empty(shape, np.float32)
+            cache.seek(0)
+            cache.readinto(X.data)
+            cache.close()
+        mean, scale = moments
+        for start in range(0, len(X), _BLOCK):
+            block = X[start : start + _BLOCK]
+            block -= mean[:, None] * patterns.sum(0)
+            block /= scale[:, None]
+        z_scaler = None if z is None else StandardScaler().fit(z)
+        z = None if z_scaler is None else z_scaler.transform(z)
+
+        options = {"ranks": [head.layer.rank], "penalties": ["ridge"], "class_weight": class_weight}
+        options |= {"cv": stratified_folds(y, groups), "gamma_l1": _GAMMA_L1}
+        ends = np.cumsum([basis.shape[1] for basis in bases])
+        fits: list[LowRankClassifierCV] = []
+        for name, part in zip(families, np.split(X, ends[:-1], axis=2), strict=True):
+            # The largest family is the dearest, and more freedom needs no less penalty.
+            alphas = fits[-1].alpha_ * np.array([10**0.5, 1]) if name == "free" else ALPHAS
+            fits.append(LowRankClassifierCV(alphas=alphas, **options).fit(part, y, z=z))
+    best = int(np.argmax([fit.cv_results_["mean_test_score"].max() for fit in fits]))
+
+    layer = fits[best].to_layer()
+    terms = [layer.coef() @ torch.tensor(bases[best].T, dtype=layer.factors.dtype)]
+    terms += [layer.bias, layer.gamma]
+    if layer.out_features == 1:  # two classes have one log-odds, which the two logits share
+        terms = [term if term is None else torch.cat([-term, term]) / 2 for term in terms]
+    head.assign(*terms)
+    head.mean.copy_(torch.from_numpy(mean))
+    head.scale.copy_(torch.from_numpy(scale))
+    if z_scaler is not None:
+        head.z_mean.copy_(torch.from_numpy(z_scaler.mean_))
+        head.z_scale.copy_(torch.from_numpy(z_scaler.scale_))
+
+
+def _cache_features(
+    head: LowRankHead,
+    batches: Iterable[tuple[Tensor, Tensor | None, Tensor]],
+    patterns: np.ndarray,
+    cache: SpooledTemporaryFile,
+) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray | None, np.ndarray]:
+    """Write features @ patterns to `cache`; return the channels' mean and scale, z and y."""
+    total = squares = torch.zeros(len(head.mean), dtype=torch.float64)
+    covariates, labels = [], []
+    for features, z, y in batches:
+        head(features[:1], None if z is None else z[:1])  # refuses wrong shapes at once
+        features = resample(features.float(), head.grid).flatten(2).cpu()
+        variance, mean = (part.double() for part in torch.var_mean(features, (0, 2), correction=0))
+        total, squares = total + len(y) * mean, squares + len(y) * (variance + mean**2)
+        cache.write((features @ torch.from_numpy(patterns)).numpy().tobytes())
+        labels += y.tolist()
+        covariates += [] if z is None else z.tolist()
+    if set(labels) != set(range(head.layer.out_features)):
+        raise ValueError(
+            f"the labels must cover 0 to {head.layer.out_features - 1}, got {sorted(set(labels))}"
+        )
+    mean = total / len(labels)
+    variance = (squares / len(labels) - mean**2).clamp_min(0)
+    moments = mean.float().numpy(), channel_scale(variance).float().numpy()
+    return moments, np.array(covariates) if covariates else None, np.array(labels)
+
+
+def channel_scale(variance: Tensor) -> Tensor:
+    """The standard deviations, with a floor for channels that hardly ever fire."""
+    scale = (variance + 1e-3 * variance.mean()).sqrt()
+    return scale.where(scale > 0, 1)
+
+
+def stratified_folds(y: np.ndarray, groups: Any) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Stratified folds. A class within a single group is always trained on and never scored."""
+    if groups is not None and len(groups) != len(y):
+        raise ValueError(f"groups has {len(groups)} entries, but the loader gave {len(y)} images")
+    units = np.arange(len(y)) if groups is None else np.asarray(groups)
+    rare = [k for k in np.unique(y) if len(set(units[y == k])) == 1]
+    count = min(_FOLDS, np.bincount(y).max(), len(set(units)))
+    folds = []
+    if count > 1:
+        splitter = (StratifiedKFold if groups is None else StratifiedGroupKFold)(count)
+        with warnings.catch_warnings(action="ignore"):
+            for rest, held in splitter.split(y, y, groups):
+                kept = np.isin(units[held], units[np.isin(y, rare)])
+                rest, held = np.union1d(rest, held[kept]), held[~kept]
+                if len(held) and set(y[rest]) == set(y):
+                    folds.append((rest, held))
+    if not folds:
+        raise ValueError("there are too few images or groups in each class to choose a penalty")
+    return folds

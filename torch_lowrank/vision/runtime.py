@@ -1,0 +1,87 @@
+"""Devices, precision, loaders and processes."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+
+def pick_device(device: str | torch.device | None) -> torch.device:
+    """The given device; by default this process's GPU if there is one, else the CPU."""
+    if device is None:
+        gpu = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+        device = gpu if torch.cuda.is_available() else "cpu"
+    if str(device).startswith("cuda") and not torch.cuda.is_available():
+        raise ValueError(f"device={str(device)!r}, but CUDA is not available")
+    return torch.device(device)
+
+
+def fast_dtype(device: torch.device) -> torch.dtype | None:
+    """The 16-bit type that `device` computes in natively, if any. Emulation would be slower."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return torch.bfloat16 if features.get("avx512_bf16") else None
+
+
+def make_loader(
+    dataset: Dataset, device: torch.device, batch_size: int, workers: int | None, **options: Any
+) -> DataLoader:
+    """By default workers feed only a GPU: on a CPU they would take cores from the model."""
+    cuda = device.type == "cuda"
+    if workers is None:
+        workers = min(8, torch.get_num_threads()) if cuda else 0
+    # With a generator of its own, a loader leaves the global random state alone.
+    options.setdefault("generator", torch.Generator())
+    return DataLoader(dataset, batch_size, num_workers=workers, pin_memory=cuda, **options)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Each module gets its own mode back afterwards."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Join the other processes if torchrun started this one and nobody has joined them yet."""
+    ours = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+    if ours:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        if ours:
+            dist.destroy_process_group()
+
+
+def is_main_process() -> bool:
+    """False in all but one of the processes that torchrun starts."""
+    return (dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))) == 0
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the CPU's and the device's random numbers, and restore them afterwards."""
+    gpus = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            with torch.cuda.device(gpu):
+                torch.cuda.manual_seed(seed)
+        yield
