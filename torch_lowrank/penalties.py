@@ -23,6 +23,9 @@ class Penalty(ABC):
     curvature = 1.0
     """A typical eigenvalue of the Hessian. It sets the scale of steps, not the optimum."""
 
+    on_differences = False
+    """Whether the Hessian is shaped like the grid's Laplacian. This too only guides the steps."""
+
     @abstractmethod
     def value(self, coef: Tensor) -> Tensor:
         """P of each matrix: (..., m, q) -> (...)."""
@@ -125,6 +128,7 @@ class TotalVariation(Norm):
     """Σ |C_i+1,j − C_ij| + Σ |C_i,j+1 − C_ij|: the fused lasso on the grid."""
 
     curvature = 4.0
+    on_differences = True
 
     def transform(self, coef: Tensor) -> Tensor:
         return torch.cat([coef.diff(dim=-2).flatten(-2), coef.diff(dim=-1).flatten(-2)], -1)

@@ -48,7 +48,11 @@ class Task:
 @contextmanager
 def full_precision() -> Iterator[None]:
     """No autograd and no autocast, whatever the caller has switched on."""
-    with torch.inference_mode(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+    with (
+        torch.inference_mode(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
         yield
 
 
@@ -128,7 +132,9 @@ class LowRankModel(BaseEstimator, ABC):
         options.check_choice("fit_intercept", self.fit_intercept, (True, False))
         options.check_matrix_shape(self.matrix_shape)
         if y is None:
-            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
         matrices, covariates = inputs.read_samples(X, z, self.matrix_shape, self.n_covariates)
         frequencies = inputs.read_weights(sample_weight, len(matrices))
         response = self._encode(inputs.to_numpy(y), frequencies)
@@ -163,7 +169,9 @@ class LowRankModel(BaseEstimator, ABC):
         if not (estimate.coef.sum() + solution.history.sum()).isfinite():
             raise FloatingPointError(f"the fit overflowed {design.dtype}: rescale X or y")
         gamma, intercept = task.problem.covariates.restore(estimate.offset[0])
-        intercept = (intercept - design.at_origin(estimate.coef[0])).numpy(force=True) + task.y_shift
+        intercept = (intercept - design.at_origin(estimate.coef[0])).numpy(
+            force=True
+        ) + task.y_shift
         support = estimate.coef != 0 if estimate.support is None else estimate.support
         squeeze = 0 if len(intercept) == 1 else slice(None)
 
@@ -228,7 +236,9 @@ class LowRankModel(BaseEstimator, ABC):
             raise ValueError(f"the model was fitted with {gamma.shape[1]} covariates, but {given}")
         names = inputs.column_names(z)
         if names and self.covariate_names_ and names != self.covariate_names_:
-            raise ValueError(f"z has the columns {names}, but the model needs {self.covariate_names_}")
+            raise ValueError(
+                f"z has the columns {names}, but the model needs {self.covariate_names_}"
+            )
 
         device = options.resolve_device(self.device, matrices)
         design = Design(matrices, inputs.working_type(matrices), device)

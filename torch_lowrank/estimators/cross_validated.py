@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -15,20 +17,20 @@ from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from torch_lowrank.estimators import inputs, options
+from torch_lowrank.estimators import inputs, options, recovery
 from torch_lowrank.estimators.base import LowRankModel, Task, full_precision
 from torch_lowrank.estimators.responses import Classification, Regression
-from torch_lowrank.estimators.search import Candidate, Score, Search, K
+from torch_lowrank.estimators.search import Candidate, Folds, Score, Search
 from torch_lowrank.losses import Huber, Loss, Squared
-from torch_lowrank.penalties import Penalty
+from torch_lowrank.penalties import L1, Penalty, Ridge
 from torch_lowrank.solver import Solver
 
-RANKS = (1, 2, 3, 5, 10, None)
+_RANKS = (1, 2, 3, 4, 5, 7, 10)
 PENALTIES = ("ridge", "l1", "tv", "l1+tv")
 
 
 class CrossValidated(LowRankModel):
-    ranks: Sequence[int | None]
+    ranks: Sequence[int | None] | None
     penalties: Sequence[str | Penalty]
     alphas: Sequence[float] | None
     cv: Any
@@ -37,7 +39,9 @@ class CrossValidated(LowRankModel):
     prune: bool
     progress: bool
 
-    def fit(self, X: Any, y: Any, *, z: Any = None, groups: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, *, z: Any = None, groups: Any = None, sample_weight: Any = None
+    ) -> Self:
         """Choose a model and fit it to all the data. Samples of one group stay in one fold."""
         solver = self._solver()
         for name in "one_standard_error", "prune", "progress":
@@ -46,110 +50,147 @@ class CrossValidated(LowRankModel):
         penalties = [options.resolve_penalty("penalties", choice) for choice in choices]
         with full_precision():
             task = self._task(X, y, z, sample_weight)
-            search = self._search(task, np.asarray(inputs.to_numpy(y)), groups, sample_weight)
-            self._explore(search, penalties)
-            chosen = self._choose(search)
-            assert search.best_fit is not None
-            threshold, start = search.best_fit
-            fits = replace(task.fits, threshold=threshold)
+            y, groups = np.asarray(inputs.to_numpy(y)), inputs.to_numpy(groups)
+            y = y.ravel() if is_classifier(self) else y
+            if groups is not None:
+                inputs.check_length("groups", groups, len(y))
+            folds = self._folds(self.cv, task, y, groups)
+            score = self._custom_score(task, y, folds, sample_weight)
+            # Scores need far less precision than the final fit.
+            rough = Solver(tol=max(self.tol, 1e-3), max_iter=min(self.max_iter, 60))
+            search = Search(task, folds, score or _default_score(task, folds), rough, self.prune)
+            self._explore(search, penalties, y, groups)
+
+            chosen = self._choose(search, penalties)
+            fits = replace(task.fits, threshold=search.leader.threshold)
             fits.rank.fill_(chosen.rank)
             fits.alpha.fill_(chosen.alpha)
             task.problem = replace(task.problem, penalty=penalties[chosen.penalty])
             task.attributes["penalty_"] = choices[chosen.penalty]
             task.attributes["cv_results_"] = _table(search.candidates, choices)
+            start = search.leader.start
+            if chosen.penalty != search.leader.candidate.penalty:
+                start = replace(start, duals=[])
             self._adopt(task, fits, solver(task.problem, fits, start))
         return self
 
-    def _search(self, task: Task, y: NDArray, groups: Any, sample_weight: Any) -> Search:
-        splitter = self.cv
-        if groups is not None:
-            groups = inputs.to_numpy(groups)
-            inputs.check_length("groups", groups, len(y))
-            if isinstance(splitter, int | np.integer) or splitter is None:
-                kind = StratifiedGroupKFold if is_classifier(self) else GroupKFold
-                splitter = kind(5 if splitter is None else splitter)
-        y = y.ravel() if is_classifier(self) else y
-        rows = np.arange(len(y))
-        splitter = check_cv(splitter, y, classifier=is_classifier(self))
-        splits = [(rows[train], rows[test]) for train, test in splitter.split(rows[:, None], y, groups)]
-        weights = task.fits.weights[0, 0]
-        counts = np.array([[np.bincount(part, minlength=len(y)) for part in split] for split in splits])
-        counts = weights.new_tensor(counts).view(-1, 2, len(y)) * weights
-        usable = counts.sum(2).amin(1) > 0
+    def _folds(self, cv: Any, task: Task, y: NDArray, groups: Any) -> Folds:
+        if groups is not None and (cv is None or isinstance(cv, Integral)):
+            cv = (StratifiedGroupKFold if is_classifier(self) else GroupKFold)(cv or 5)
+        rows, weights = np.arange(len(y)), task.fits.weights[0, 0]
+        splits = check_cv(cv, y, classifier=is_classifier(self)).split(rows[:, None], y, groups)
+        counts = [[np.bincount(rows[side], minlength=len(y)) for side in split] for split in splits]
+        sides = weights.new_tensor(np.array(counts)).view(-1, 2, len(y)) * weights
+        usable = sides.sum(2).amin(1) > 0
         if not usable.any():
-            raise ValueError(f"cv gives no split with samples of some weight on both sides: {self.cv!r}")
-        train, test = counts[usable].unbind(1)
-        if self.scoring is None:
-            score = _default_score(task, test)
-        else:
-            held_out = [split[1] for split, keep in zip(splits, usable, strict=True) if keep]
-            score = self._custom_score(task, y, held_out, sample_weight)
-        rough = Solver(tol=max(self.tol, K('CT',1e-3)), max_iter=min(self.max_iter, int(K('CI',150))))
-        return Search(task, train, test, score, rough, self.prune)
+            raise ValueError(f"cv gives no split with samples of some weight on both sides: {cv!r}")
+        return Folds(*sides[usable].unbind(1))
 
-    def _explore(self, search: Search, penalties: list[Penalty]) -> None:
+    def _explore(self, search: Search, penalties: list[Penalty], y: NDArray, groups: Any) -> None:
         shape = search.task.problem.design.shape
-        ranks = sorted({options.resolve_rank("ranks", rank, shape) for rank in _listed("ranks", self.ranks)})
-        given = None
-        if self.alphas is not None:
-            for alpha in _listed("alphas", self.alphas):
-                options.check_number("alphas", alpha, 0)
-            given = np.unique(self.alphas)[::-1]
-        # Full rank has a chart of its own, so it runs as a batch of its own.
-        batches = [[rank for rank in ranks if (rank == min(shape)) == full] for full in (False, True)]
-        paths = [(index, batch) for index in range(len(penalties)) for batch in batches if batch]
-        grids = [search.default_alphas(penalty) if given is None else given for penalty in penalties]
-        total = sum(len(grids[index]) for index, _ in paths)
-        with tqdm(total=total, desc="cross-validation", delay=2, leave=False, disable=not self.progress) as bar:
-            for index, batch in paths:
+        batches = search.batches(self._ranks(shape))
+        grids = [self._alphas(search, penalty) for penalty in penalties]
+        total = len(batches) * sum(map(len, grids))
+        with tqdm(
+            total=total, desc="search", delay=2, leave=False, disable=not self.progress
+        ) as bar:
+            for (index, penalty), batch in product(enumerate(penalties), batches):
                 end = bar.n + len(grids[index])
-                for _ in search.follow(index, penalties[index], batch, grids[index]):
-                    bar.update()
+                if search.is_worth_trying(penalty, penalties):
+                    for _ in search.follow(index, penalty, batch, grids[index]):
+                        bar.update()
                 bar.update(end - bar.n)
+            # Folds of our own making would not respect the user's splitter.
+            if isinstance(self.cv, Integral) and L1() in penalties and not is_classifier(self):
+                low_ranks = [rank for rank in batches[0] if rank < min(shape)]
+                index = penalties.index(L1())
+                if low_ranks and recovery.may_recover(search, low_ranks):
+                    self._look_again(search, index, low_ranks, grids[index], y, groups)
 
-    def _choose(self, search: Search) -> Candidate:
-        best = search.best
-        assert best is not None
+    def _ranks(self, shape: tuple[int, int]) -> list[int]:
+        if self.ranks is None:
+            return [rank for rank in _RANKS if 2 * rank <= min(shape)] + [min(shape)]
+        return sorted(
+            {options.resolve_rank("ranks", r, shape) for r in _listed("ranks", self.ranks)}
+        )
+
+    def _alphas(self, search: Search, penalty: Penalty) -> NDArray:
+        if self.alphas is None:
+            return search.default_alphas(penalty)
+        for alpha in _listed("alphas", self.alphas):
+            options.check_number("alphas", alpha, 0)
+        return np.unique(self.alphas)[::-1]
+
+    def _look_again(
+        self, search: Search, index: int, ranks: list[int], alphas: NDArray, y: NDArray, groups: Any
+    ) -> None:
+        """Where small folds recover a sparse C, follow its path again from there."""
+        most = min(recovery.MOST_SPLITS, len(y) // recovery.HELD_OUT)
+        folds = self._folds(
+            most if groups is None else min(most, len(set(groups))), search.task, y, groups
+        )
+        tried = slice(None, None, -(-len(folds.test) // recovery.N_TRIED))
+        alpha = search.default_alphas(L1())[3]
+        start = recovery.recover(search, Folds(folds.train[tried], folds.test[tried]), ranks, alpha)
+        if start:
+            lower = alphas[alphas <= max(alpha, alphas[-1])]
+            list(search.follow(index, L1(), ranks, lower, start))
+
+    def _choose(self, search: Search, penalties: list[Penalty]) -> Candidate:
+        best, design = search.leader.candidate, search.task.problem.design
         if not np.isfinite(best.scores).all():
             raise ValueError(f"scoring={self.scoring!r} gave no finite score on these folds")
-        if not self.one_standard_error:
-            return best
-        near = [
+        if self.one_standard_error:
+            least = best.score - best.standard_error
+            near = [c for c in search.candidates if c.penalty == best.penalty and c.score >= least]
+            return min(near, key=lambda candidate: (candidate.rank, -candidate.alpha))
+        # With few samples the best of many candidates is often just the luckiest, so it has to
+        # beat the steadiest model, the full-rank ridge, by a clear margin.
+        plain = [
             candidate
             for candidate in search.candidates
-            if candidate.penalty == best.penalty and candidate.score >= best.score - best.standard_error
+            if penalties[candidate.penalty] == Ridge() and candidate.rank == min(design.shape)
         ]
-        return min(near, key=lambda candidate: (candidate.rank, -candidate.alpha))
+        if not plain or search.task.n_effective >= design.n_entries:
+            return best
+        baseline = max(plain, key=lambda candidate: candidate.score)
+        return best if best.beats(baseline, 1.5) else baseline
 
-    def _custom_score(self, task: Task, y: NDArray, held_out: list[NDArray], sample_weight: Any) -> Score:
+    def _custom_score(
+        self, task: Task, y: NDArray, folds: Folds, sample_weight: Any
+    ) -> Score | None:
         """A scikit-learn scorer, run on a stand-in for the model that takes η in place of X."""
-        scorer = check_scoring(self, self.scoring)
-        stand_in = copy.copy(self)
+        if self.scoring is None:
+            return None
+        scorer, stand_in = check_scoring(self, self.scoring), copy.copy(self)
         vars(stand_in).update(task.attributes, _linear_predictor=lambda eta, z: eta)
-        weights = None if sample_weight is None else inputs.read_weights(sample_weight, len(y))
+        held_out, weights = (
+            (folds.test > 0).numpy(force=True),
+            inputs.read_weights(sample_weight, len(y)),
+        )
 
         def score_fold(eta: NDArray, rows: NDArray) -> float:
-            if weights is None:
-                return scorer(stand_in, eta[rows], y[rows])
-            rows = rows[weights[rows] > 0]
-            return scorer(stand_in, eta[rows], y[rows], sample_weight=weights[rows])
+            weighting = {} if sample_weight is None else {"sample_weight": weights[rows]}
+            return scorer(stand_in, eta[rows], y[rows], **weighting)
 
         def score(eta: Tensor) -> NDArray:
-            return np.array(list(map(score_fold, eta.mT.numpy(force=True) + task.y_shift, held_out)))
+            return np.array(
+                list(map(score_fold, eta.mT.numpy(force=True) + task.y_shift, held_out))
+            )
 
         return score
 
 
-def _default_score(task: Task, test: Tensor) -> Score:
-    """Minus the held-out loss: the squared error, the absolute error for Huber, or the deviance."""
-    loss, y, shares = task.problem.loss, task.fits.y, test / test.sum(1, keepdim=True)
+def _default_score(task: Task, folds: Folds) -> Score:
+    """Minus the squared error, the absolute error for Huber, or else the loss above its floor."""
+    loss, y = task.problem.loss, task.fits.y
 
     def score(eta: Tensor) -> NDArray:
-        if isinstance(loss, Huber):
-            errors = (y - eta).abs()
+        if isinstance(loss, Huber | Squared):
+            errors = (y - eta).abs() ** (1 if isinstance(loss, Huber) else 2)
         else:
-            errors = (loss.value(y, eta.double()) - loss.floor(y)) * (1 + isinstance(loss, Squared))
-        return -(errors.sum(1) * shares).sum(1).numpy(force=True)
+            errors = loss.value(y, eta.double()) - loss.floor(y)
+        return -folds.held_out(errors).numpy(force=True)
 
     return score
 
@@ -175,11 +216,15 @@ def _table(candidates: list[Candidate], penalties: list[Any]) -> dict[str, NDArr
 class LowRankRegressorCV(Regression, CrossValidated):
     """`LowRankRegressor` with its rank, penalty and alpha chosen by cross-validation.
 
+    With fewer samples than entries, the best candidate is chosen only if it beats the best
+    full-rank ridge by 1.5 standard errors.
+
     The scores in `cv_results_` chose the model, so the best of them is optimistic. To estimate the
     error, score the fitted model on other data.
 
     Args:
-        ranks: the ranks to try; None is full rank.
+        ranks: the ranks to try, among which None is full rank. By default full rank and those of
+            1, 2, 3, 4, 5, 7 and 10 that are at most half of it.
         penalties: the penalties to try, each as `LowRankRegressor` takes it.
         alphas: the strengths to try. By default each penalty gets a grid made from the data.
         cv: a number of folds, a scikit-learn splitter, or (train, test) pairs. A number means
@@ -200,7 +245,7 @@ class LowRankRegressorCV(Regression, CrossValidated):
     def __init__(
         self,
         *,
-        ranks: Sequence[int | None] = RANKS,
+        ranks: Sequence[int | None] | None = None,
         penalties: Sequence[str | Penalty] = PENALTIES,
         alphas: Sequence[float] | None = None,
         cv: Any = 5,
@@ -212,7 +257,7 @@ class LowRankRegressorCV(Regression, CrossValidated):
         gamma_l1: float = 0.0,
         fit_intercept: bool = True,
         tol: float = 1e-5,
-        max_iter: int = 3000,
+        max_iter: int = 5000,
         matrix_shape: tuple[int, int] | None = None,
         n_covariates: int = 0,
         device: str | torch.device | None = None,
@@ -226,7 +271,7 @@ class LowRankClassifierCV(Classification, CrossValidated):
     def __init__(
         self,
         *,
-        ranks: Sequence[int | None] = RANKS,
+        ranks: Sequence[int | None] | None = None,
         penalties: Sequence[str | Penalty] = PENALTIES,
         alphas: Sequence[float] | None = None,
         cv: Any = 5,
@@ -238,7 +283,7 @@ class LowRankClassifierCV(Classification, CrossValidated):
         gamma_l1: float = 0.0,
         fit_intercept: bool = True,
         tol: float = 1e-5,
-        max_iter: int = 3000,
+        max_iter: int = 5000,
         matrix_shape: tuple[int, int] | None = None,
         n_covariates: int = 0,
         device: str | torch.device | None = None,

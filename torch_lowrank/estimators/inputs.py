@@ -49,9 +49,12 @@ def read_samples(
             matrices, z = matrices[:, :-n_covariates], matrices[:, -n_covariates:]
         matrices = matrices.reshape(len(matrices), *shape)
     if matrices.ndim != 3 or 0 in matrices.shape:
-        raise ValueError(f"X must have shape (n, m, q), none of them 0, got {tuple(matrices.shape)}")
+        raise ValueError(
+            f"X must have shape (n, m, q), none of them 0, got {tuple(matrices.shape)}"
+        )
     if matrix_shape is not None and any(
-        side not in (-1, found) for side, found in zip(matrix_shape, matrices.shape[1:], strict=True)
+        side not in (-1, found)
+        for side, found in zip(matrix_shape, matrices.shape[1:], strict=True)
     ):
         raise ValueError(f"matrix_shape is {matrix_shape}, but X has shape {tuple(matrices.shape)}")
     covariates = np.empty((len(matrices), 0)) if z is None else _read_covariates(z, len(matrices))

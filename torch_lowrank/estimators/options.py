@@ -32,7 +32,9 @@ def check_matrix_shape(shape: Any) -> None:
         and all(isinstance(side, Integral) and (side > 0 or side == -1) for side in shape)
         and max(shape) > 0
     ):
-        raise ValueError(f"matrix_shape must be two positive integers, or one and -1, got {shape!r}")
+        raise ValueError(
+            f"matrix_shape must be two positive integers, or one and -1, got {shape!r}"
+        )
 
 
 def resolve_rank(name: str, rank: Any, shape: tuple[int, int]) -> int:

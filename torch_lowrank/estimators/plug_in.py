@@ -17,8 +17,6 @@ from torch_lowrank.losses import Huber
 from torch_lowrank.penalties import Norm, Nuclear, Penalty
 from torch_lowrank.solver import Estimate, Fits, Problem, Solver
 from torch_lowrank.solver.covariance import Covariance
-import os
-K=lambda n,d: float(os.environ.get(n,d))
 
 _PILOT = Solver(tol=1e-3, max_iter=100)
 _MOMENT_FLOPS = 3e8
@@ -111,9 +109,9 @@ class _Rule:
         """A guess that errs on the small side, where the residuals show the noise."""
         loss, penalty = fits.bind(self.problem.loss), self.problem.penalty
         if is_sparse(penalty):
-            return K('S0',0.15) * self._noise_level(fits, loss.gradient(fits.y, self.null))
+            return 0.05 * self._noise_level(fits, loss.gradient(fits.y, self.null))
         curvature = fits.mean(loss.curvature(fits.y, self.null)).mean(1).clamp(min=1e-12)
-        return K('A0',0.01) * curvature * self.spectrum.sum() / self.n * quadratic_scale(penalty)
+        return 0.01 * curvature * self.spectrum.sum() / self.n * quadratic_scale(penalty)
 
     def leave_one_out(self, fits: Fits, pilot: Estimate) -> tuple[Tensor, Tensor]:
         """η (1, K, n) as if each sample had been left out, and the degrees of freedom (1, K)."""
@@ -126,12 +124,16 @@ class _Rule:
         curvatures = loss.curvature(fits.y, eta)[0].numpy(force=True)
         pairs = [
             self._influence(curvature, shares, strength)
-            for curvature, strength in zip(curvatures, ridge.nan_to_num(1e30, 1e30)[0].tolist(), strict=True)
+            for curvature, strength in zip(
+                curvatures, ridge.nan_to_num(1e30, 1e30)[0].tolist(), strict=True
+            )
         ]
         influence, freedom = eta.new_tensor(pairs).T
         return eta + influence[:, None] * loss.gradient(fits.y, eta), freedom[None]
 
-    def _influence(self, curvature: np.ndarray, shares: np.ndarray, ridge: float) -> tuple[float, float]:
+    def _influence(
+        self, curvature: np.ndarray, shares: np.ndarray, ridge: float
+    ) -> tuple[float, float]:
         """ψ = Σ λ / (h λ + ridge) / n with h = mean(ℓ'' / (1 + ψ ℓ'')), and the freedom n ψ h."""
         ridge = max(ridge, 1e-9 * self.variance * max((shares * curvature).sum(), 1e-12))
 
@@ -140,7 +142,10 @@ class _Rule:
 
         def excess(log_influence: float) -> float:
             h = effective(math.exp(log_influence))
-            return math.log((self.spectrum / (h * self.spectrum + ridge)).sum() / self.n) - log_influence
+            return (
+                math.log((self.spectrum / (h * self.spectrum + ridge)).sum() / self.n)
+                - log_influence
+            )
 
         most = math.log(self.spectrum.sum() / (ridge * self.n)) + 0.1
         influence = math.exp(brentq(excess, most - 100, most, xtol=1e-10))
@@ -148,20 +153,24 @@ class _Rule:
 
     def next_alpha(self, fits: Fits, pilot: Estimate, left_out: Tensor, freedom: Tensor) -> Tensor:
         loss, penalty = fits.bind(self.problem.loss), self.problem.penalty
-        gradient = loss.gradient(fits.y, left_out)
-        # MacKay's update, alpha = dispersion · freedom / (n ‖C‖²), with C scaled by the factor
-        # that calibrates the left-out predictions, so that fitted noise does not count as signal.
-        curvature, change = loss.curvature(fits.y, left_out), left_out - self.null
-        inner=loss.gradient(fits.y, pilot.eta.double())
-        mix=K('MIX',1)
-        dispersion = fits.mean(gradient.square())**mix*fits.mean(inner.square())**(1-mix) / fits.mean(curvature)
+        gradient, curvature = loss.gradient(fits.y, left_out), loss.curvature(fits.y, left_out)
+        # The factor that calibrates the left-out predictions is small if the pilot fitted noise.
+        change = left_out - self.null
         calibration = 1 - fits.mean(gradient * change) / fits.mean(curvature * change.square())
+        calibration = calibration.clamp(0.3, 2)
         if is_sparse(penalty):
-            return K('S1',0.15) * self._noise_level(fits, gradient)**mix*self._noise_level(fits, inner)**(1-mix)/calibration.nan_to_num(1).mean().clamp(K('CL',.3),K('CH',2))**K('CP',1)
-        size = calibration.clamp(K('CL',0.3), 2).square() * 2 * penalty.value(pilot.coef.double())
-        alphas = (dispersion * freedom / (self.n * size))
+            alphas = 0.15 * self._noise_level(fits, gradient) / calibration
+        else:
+            # MacKay's update: dispersion · freedom / (n ‖C‖²). The left-out residuals overstate
+            # the noise and the fitted ones understate it, so the dispersion lies between.
+            fitted = loss.gradient(fits.y, pilot.eta.double())
+            noise = fits.mean(gradient.square()) ** 0.75 * fits.mean(fitted.square()) ** 0.25
+            size = calibration.square() * 2 * penalty.value(pilot.coef.double())
+            alphas = noise / fits.mean(curvature) * freedom / (self.n * size)
         usable = alphas[alphas.isfinite() & (alphas > 0)]
-        return usable.log().mean().exp()[None].clamp(fits.alpha*1e-3, fits.alpha*1e3) if len(usable) else fits.alpha
+        if not len(usable):  # y or X is constant
+            return fits.alpha
+        return usable.log().mean().exp().clamp(fits.alpha / 1e3, fits.alpha * 1e3)
 
     def _noise_level(self, fits: Fits, residuals: Tensor) -> Tensor:
         """The alpha that just balances the gradient of pure noise the size of `residuals`."""

@@ -90,7 +90,9 @@ class Classification(ClassifierMixin, LowRankModel):
                 self.class_weight, classes=classes, y=y[counted], sample_weight=weights[counted]
             )
             if not (np.isfinite(factors).all() and factors.min() >= 0 and factors.any()):
-                raise ValueError(f"class_weight must be finite and not negative, got {self.class_weight}")
+                raise ValueError(
+                    f"class_weight must be finite and not negative, got {self.class_weight}"
+                )
             weights = weights * (factors[:, None] * indicators).sum(0)
         if len(classes) == 2:
             return Response(indicators[1:], weights, Logistic(), {"classes_": classes})

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +15,25 @@ from torch_lowrank.estimators import plug_in
 from torch_lowrank.estimators.base import Task
 from torch_lowrank.penalties import Penalty
 from torch_lowrank.solver import Estimate, Fits, Solver
-from torch_lowrank.estimators.plug_in import K
 
 Score = Callable[[Tensor], NDArray]
 """From η (folds, K, n) to each fold's score on the samples that it held out."""
+
+
+class Folds(NamedTuple):
+    """The samples' weights (folds, n) on each side of each split."""
+
+    train: Tensor
+    test: Tensor
+
+    def fits(self, whole: Fits) -> Fits:
+        """The fit `whole` once for each fold."""
+        fits = whole.map(lambda tensor: tensor.expand(len(self.train), *tensor.shape[1:]))
+        return replace(fits, weights=(self.train / self.train.sum(1, keepdim=True))[:, None])
+
+    def held_out(self, values: Tensor) -> Tensor:
+        """Each fold's mean on its held-out samples, summed over outputs: (folds, K, n) -> (folds,)."""
+        return (values.sum(-2) * self.test).sum(1) / self.test.sum(1)
 
 
 @dataclass
@@ -29,98 +46,139 @@ class Candidate:
 
     @property
     def score(self) -> float:
-        return float(np.nan_to_num(self.scores.mean(), nan=-math.inf))
+        return float(np.nan_to_num(self.scores.mean(), nan=-math.inf, neginf=-math.inf))
 
     @property
     def standard_error(self) -> float:
-        return float(self.scores.std() / max(len(self.scores) - 1, 1) ** 0.5)
+        return _standard_error(self.scores)
+
+    def beats(self, other: "Candidate", margin: float) -> bool:
+        """Whether it leads by more than `margin` standard errors of the folds' differences."""
+        leads = self.scores - other.scores
+        return bool(leads.mean() > margin * _standard_error(leads))
+
+
+class Leader(NamedTuple):
+    """The best candidate so far, with what a refit needs of it."""
+
+    candidate: Candidate
+    start: Estimate  # the mean of its folds' fits
+    threshold: Tensor | None
+    eta: Tensor  # (folds, K, n)
 
 
 class Search:
-    """`train` and `test` (folds, n) are the samples' weights in each fold."""
+    """Collects `candidates`, and keeps the `leader` among them."""
 
-    def __init__(self, task: Task, train: Tensor, test: Tensor, score: Score, solver: Solver, prune: bool) -> None:
-        self.task, self.test, self.score, self.solver, self.prune = task, test, score, solver, prune
+    leader: Leader
+
+    def __init__(self, task: Task, folds: Folds, score: Score, solver: Solver, prune: bool) -> None:
+        self.task, self.folds, self.score, self.solver, self.prune = (
+            task,
+            folds,
+            score,
+            solver,
+            prune,
+        )
         self.whole, null = plug_in.null_fit(task.problem, task.fits)
-        self.folds = self.whole.map(lambda tensor: tensor.expand(len(train), *tensor.shape[1:]))
-        self.folds.weights = (train / train.sum(1, keepdim=True))[:, None]
-        loss, eta = self.whole.bind(task.problem.loss), null.eta.double()
-        self._null_residual = (self.whole.weights * loss.gradient(self.whole.y, eta)).to(null.eta.dtype)
-        self._null_curvature = float(self.whole.mean(loss.curvature(self.whole.y, eta)).mean().clamp(min=1e-12))
-        self.candidates: list[Candidate] = []
-        self.best: Candidate | None = None
-        self.best_fit: tuple[Tensor | None, Estimate] | None = None
+        loss, y, eta = self.whole.bind(task.problem.loss), self.whole.y, null.eta.double()
+        self._null_residual = (self.whole.weights * loss.gradient(y, eta)).to(null.eta.dtype)
+        self._null_curvature = max(float(self.whole.mean(loss.curvature(y, eta)).mean()), 1e-12)
+        self._scored: dict[tuple[int, int, float], Candidate] = {}
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return list(self._scored.values())
 
     def default_alphas(self, penalty: Penalty) -> NDArray:
-        """A falling grid, from where C is about 0 to where the penalty hardly matters."""
+        """A falling grid, from where C is small to where the penalty hardly matters."""
         design = self.task.problem.design
         if plug_in.is_sparse(penalty):
-            top = K('TOP',1.5) * plug_in.norm_scale(penalty, design.adjoint(self._null_residual))
-            return top / K('RAT',2.5) ** np.arange(12)
+            top = 1.2 * plug_in.norm_scale(penalty, design.adjoint(self._null_residual))
+            return top / 2.5 ** np.arange(12)
         covariance = design.covariance
         largest = float(covariance.rows.eigenvalues()[0] * covariance.columns.eigenvalues()[0])
-        top = 10 * max(largest / 10, design.n_entries / self.task.n_effective, 1)
+        top = max(largest, 10 * design.n_entries / self.task.n_effective, 10)
         unit = self._null_curvature * covariance.variance * plug_in.quadratic_scale(penalty)
         return unit * top / 10 ** np.arange(0, math.log10(top) + 5, 0.5)
 
-    def follow(self, index: int, penalty: Penalty, ranks: Sequence[int], alphas: NDArray) -> Iterator[None]:
+    def batches(self, ranks: Sequence[int]) -> list[list[int]]:
+        """The ranks that run together. Full rank has a chart, and so a batch, of its own."""
+        full = min(self.task.problem.design.shape)
+        groups = [
+            [rank for rank in ranks if (rank == full) == is_full] for is_full in (False, True)
+        ]
+        return [group for group in groups if group]
+
+    def follow(
+        self,
+        index: int,
+        penalty: Penalty,
+        ranks: Sequence[int],
+        alphas: NDArray,
+        start: Estimate | None = None,
+    ) -> Iterator[None]:
         """Score every rank along the path, all in one batch. Yields after each alpha."""
-        problem, n_folds = replace(self.task.problem, penalty=penalty), len(self.test)
-        paths: dict[int, list[Candidate]] = {rank: [] for rank in ranks}
-        fits = self.folds.map(lambda tensor: torch.cat([tensor] * len(ranks)))
+        problem, n_folds = replace(self.task.problem, penalty=penalty), len(self.folds.test)
+        paths: list[list[Candidate]] = [[] for _ in ranks]
+        fits = self.folds.fits(self.whole).map(lambda tensor: torch.cat([tensor] * len(ranks)))
         fits.rank = fits.rank.new_tensor(ranks).repeat_interleave(n_folds)
-        estimate = None
-        for step, alpha in enumerate(alphas):
+        estimate = start.take(torch.zeros_like(fits.rank)) if start else None
+        for alpha in alphas:
             fits.alpha = torch.full_like(fits.alpha, alpha)
-            sol = self.solver(problem, fits, estimate)
-            estimate = sol.estimate
+            estimate = self.solver(problem, fits, estimate).estimate
             blocks = torch.arange(len(fits.y), device=fits.y.device).view(-1, n_folds)
-            for (rank, path), block in zip(paths.items(), blocks, strict=True):
-                path.append(self._record(index, rank, float(alpha), fits, estimate, block))
-            if K('V',0): print(penalty,'%.3g'%alpha,int(sol.n_iter.float().mean()),int(sol.n_iter.max()),{r:'%.4g'%-p[-1].score for r,p in paths.items()})
+            for path, block in zip(paths, blocks, strict=True):
+                path.append(self._record(index, fits, estimate, block))
             yield
-            remaining = len(alphas) - step - 1
-            alive = [not (self.prune and self._is_hopeless(path, remaining)) for path in paths.values()]
+            alive = [not (self.prune and self._is_hopeless(path)) for path in paths]
             if not any(alive):
                 return
             if not all(alive):
-                paths = {rank: path for (rank, path), keep in zip(paths.items(), alive, strict=True) if keep}
-                fits, estimate = fits.take(blocks[alive].flatten()), estimate.take(blocks[alive].flatten())
+                paths, kept = list(compress(paths, alive)), blocks[alive].flatten()
+                fits, estimate = fits.take(kept), estimate.take(kept)
 
-    def _record(self, index: int, rank: int, alpha: float, fits: Fits, estimate: Estimate, block: Tensor) -> Candidate:
-        eta = estimate.eta[block]
+    def is_worth_trying(self, penalty: Penalty, penalties: Sequence[Penalty]) -> bool:
+        """A sum is not, if each of its terms has been tried alone and none of them leads."""
+        terms = [term for _, term in penalty.terms()]
+        tried = [penalties[candidate.penalty] for candidate in self.candidates]
+        if not self.prune or len(terms) == 1 or not all(term in tried for term in terms):
+            return True
+        return penalties[self.leader.candidate.penalty] in [penalty, *terms]
+
+    def _record(self, index: int, fits: Fits, estimate: Estimate, block: Tensor) -> Candidate:
+        eta, first = estimate.eta[block], block[:1]
         size = float(torch.linalg.vector_norm(estimate.coef[block], dtype=torch.float64))
+        rank, alpha = int(fits.rank[first]), float(fits.alpha[first])
         candidate = Candidate(index, rank, alpha, self.score(eta), size)
-        self.candidates.append(candidate)
-        if self.best is None or candidate.score > self.best.score:
-            threshold = None if fits.threshold is None else fits.threshold[block[:1]]
+        if not self._scored or candidate.score > self.leader.candidate.score:
+            threshold = None if fits.threshold is None else fits.threshold[first]
             mean = replace(estimate, support=None).map(lambda t: t[block].mean(0, keepdim=True))
-            self.best, self.best_fit = candidate, (threshold, mean)
+            self.leader = Leader(candidate, mean, threshold, eta)
+        earlier = self._scored.get((index, rank, alpha), candidate)
+        self._scored[index, rank, alpha] = max(earlier, candidate, key=lambda entry: entry.score)
         if fits.threshold is not None:
             # The next alpha takes its threshold from the residuals that were just held out.
             residuals = (fits.y[block] - eta).transpose(0, 1).flatten(1)
-            fits.threshold[block] = plug_in.huber_threshold(residuals, self.test.flatten())
+            fits.threshold[block] = plug_in.huber_threshold(residuals, self.folds.test.flatten())
         return candidate
 
-    def _is_hopeless(self, path: list[Candidate], remaining: int) -> bool:
-        if len(path) < 3:
+    def _is_hopeless(self, path: list[Candidate]) -> bool:
+        """Whether a lower alpha would only overfit, change nothing, or fail to catch up."""
+        if len(path) < 3 or path[-1].size == 0:
             return False
-        assert self.best is not None
         before, previous, last = path[-3:]
-        peak = max(path, key=lambda candidate: candidate.score)
-        if peak is not last and peak is not previous and last.score < previous.score and _is_worse(last, peak):
-            return True  # it overfits
-        if last.size > 1.25 * previous.size:
-            return False  # the penalty is still letting go
         gain, earlier_gain = last.score - previous.score, previous.score - before.score
-        if last.size == 0:
+        peak = max(path, key=lambda candidate: candidate.score)
+        if gain < 0 and peak is not previous and peak.beats(last, 1):
+            return True
+        if last.size > 1.25 * previous.size:  # the penalty is still letting go
             return False
-        slowing = gain <= max(earlier_gain, 0) or gain < 0.02 * last.standard_error
-        hope = K('HOPE',3) * max(gain, 0)
-        return slowing and (last.score + hope < self.best.score or hope <= 0.1 * last.standard_error)
+        hope = 3 * max(gain, 0)
+        if hope <= 0.1 * last.standard_error:
+            return True
+        return gain <= earlier_gain and last.score + hope < self.leader.candidate.score
 
 
-def _is_worse(candidate: Candidate, other: Candidate) -> bool:
-    """Whether it scores lower by more than a standard error of the paired differences."""
-    differences = other.scores - candidate.scores
-    return not differences.mean() <= differences.std() / max(len(differences) - 1, 1) ** 0.5
+def _standard_error(values: NDArray) -> float:
+    return float(values.std() / max(len(values) - 1, 1) ** 0.5)

@@ -23,7 +23,10 @@ class SingleFit(LowRankModel):
 
     def fit(self, X: Any, y: Any, *, z: Any = None, sample_weight: Any = None) -> Self:
         """Fit to X (n, m, q), y (n,), covariates z (n, p) and frequencies `sample_weight` (n,)."""
-        solver, penalty = self._solver(self.solver), options.resolve_penalty("penalty", self.penalty)
+        solver, penalty = (
+            self._solver(self.solver),
+            options.resolve_penalty("penalty", self.penalty),
+        )
         options.check_choice("warm_start", self.warm_start, (True, False))
         chooses_alpha = isinstance(self.alpha, str) and self.alpha == "auto"
         if not chooses_alpha:
@@ -98,7 +101,7 @@ class LowRankRegressor(Regression, SingleFit):
         fit_intercept: bool = True,
         solver: str = "auto",
         tol: float = 1e-5,
-        max_iter: int = 3000,
+        max_iter: int = 5000,
         warm_start: bool = False,
         matrix_shape: tuple[int, int] | None = None,
         n_covariates: int = 0,
@@ -131,7 +134,7 @@ class LowRankClassifier(Classification, SingleFit):
         class_weight: str | dict[Any, float] | None = None,
         solver: str = "auto",
         tol: float = 1e-5,
-        max_iter: int = 3000,
+        max_iter: int = 5000,
         warm_start: bool = False,
         matrix_shape: tuple[int, int] | None = None,
         n_covariates: int = 0,

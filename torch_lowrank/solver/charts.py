@@ -16,7 +16,8 @@ class Curvature(NamedTuple):
     """What a metric depends on, besides the point and the covariance of X."""
 
     loss: Tensor  # (B, K): the mean of ∂²ℓ/∂η²
-    penalty: Tensor  # (B,): a typical eigenvalue of the penalties' Hessian
+    penalty: Tensor  # (B,): the penalties' Hessian is penalty · I + laplacian · Δ on the grid
+    laplacian: Tensor | None  # (B,)
     nuclear: Tensor | None  # (B,): the strength of the nuclear norm
     reach: Tensor  # (B, K): the length that the next step is expected to have in C
     rank: Tensor  # (B,)
@@ -48,7 +49,9 @@ class Chart(ABC):
         """`pull_back` of each of k matrices (k, m, q) that all fits share: (B, K, k, size)."""
 
     @abstractmethod
-    def inverse_metric(self, point: Tensor, covariance: Covariance, curvature: Curvature) -> Inverse:
+    def inverse_metric(
+        self, point: Tensor, covariance: Covariance, curvature: Curvature
+    ) -> Inverse:
         """The inverse Hessian for a Kronecker covariance: stacks (B, K, s, ·) -> pieces."""
 
 
@@ -70,8 +73,10 @@ class Dense(Chart):
     def pull_back_each(self, point: Tensor, matrices: Tensor) -> Tensor:
         return matrices.flatten(1).expand(*point.shape[:2], -1, -1)
 
-    def inverse_metric(self, point: Tensor, covariance: Covariance, curvature: Curvature) -> Inverse:
-        """The inverse of C ↦ loss · A C B + penalty · C."""
+    def inverse_metric(
+        self, point: Tensor, covariance: Covariance, curvature: Curvature
+    ) -> Inverse:
+        """The inverse of C ↦ loss · A C B + penalty · C + laplacian · Δ C."""
         flip = self.shape[0] > self.shape[1]
         short, long = covariance.rows, covariance.columns
         if flip:
@@ -80,7 +85,13 @@ class Dense(Chart):
         if short.values is not None:
             scale = scale * short.values[:, None]
         shift = curvature.penalty.to(point.dtype).view(-1, 1, 1, 1, 1)
-        solve = long.function(lambda values: 1 / (scale * values + shift), point)
+        laplacian = torch.zeros_like(shift)
+        if curvature.laplacian is not None and short.roughness is not None:
+            laplacian = curvature.laplacian.to(point.dtype).view_as(shift)
+            shift = shift + laplacian * short.roughness[:, None]
+        solve = long.function(
+            lambda values, rough: 1 / (scale * values + shift + laplacian * rough), point
+        )
 
         def inverse(stack: Tensor) -> list[Tensor]:
             matrix = stack[..., : self.size].unflatten(-1, self.shape)
@@ -136,10 +147,12 @@ class Factors(Chart):
         pieces = torch.bmm(right, matrices.mT), torch.bmm(left, matrices)
         return torch.cat([piece.view(shape).permute(1, 2, 0, 3) for piece in pieces], -1)
 
-    def inverse_metric(self, point: Tensor, covariance: Covariance, curvature: Curvature) -> Inverse:
+    def inverse_metric(
+        self, point: Tensor, covariance: Covariance, curvature: Curvature
+    ) -> Inverse:
         """The inverse of L ↦ loss · (R B Rᵀ) L A + penalty · (R Rᵀ) L, and likewise for R.
 
-        The Gram matrices are damped by the length of the step to come, so that a component
+        A Laplacian adds (R Rᵀ) L Δ + (R Δ Rᵀ) L. The Gram matrices are damped by the length of the step to come, so that a component
         smaller than that step is not thrown about.
         """
         left, right = self.factors(point)
@@ -152,23 +165,40 @@ class Factors(Chart):
         damping = (0.1 * curvature.reach + rounding)[..., None, None] * identity
         weighted = plain = plain + damping
         if not covariance.is_white:
-            weighted = torch.stack([spectra[1].gram(right), spectra[0].gram(left)]).view_as(plain) + damping
+            weighted = (
+                torch.stack([spectra[1].gram(right), spectra[0].gram(left)]).view_as(plain)
+                + damping
+            )
         data = (curvature.loss * covariance.variance)[..., None, None] * weighted
         total = torch.addcmul(data, curvature.penalty.view(-1, 1, 1, 1), plain)
         if curvature.nuclear is not None:
             total += curvature.nuclear.view(-1, 1, 1, 1) * identity
-        live = torch.arange(self.rank, device=point.device)[:, None] < curvature.rank.view(-1, 1, 1, 1)
+        if curvature.laplacian is not None:
+            slopes = [factor.diff() for factor in (right, left)]
+            across = torch.stack([torch.bmm(slope, slope.mT) for slope in slopes]).view_as(plain)
+            total += curvature.laplacian.view(-1, 1, 1, 1) * across
+        live = torch.arange(self.rank, device=point.device)[:, None] < curvature.rank.view(
+            -1, 1, 1, 1
+        )
 
         if covariance.is_white:
             inverses = (torch.linalg.inv_ex(total).inverse * live).to(point.dtype)[..., None, :, :]
             solvers = [inverses[0].matmul, inverses[1].matmul]
         else:
             # In the basis that diagonalises both matrices, the rows of a factor decouple.
-            root = torch.linalg.solve_triangular(torch.linalg.cholesky_ex(total).L, identity, upper=False)
+            root = torch.linalg.solve_triangular(
+                torch.linalg.cholesky_ex(total).L, identity, upper=False
+            )
             shares, turn = torch.linalg.eigh((root @ data @ root.mT).nan_to_num_(0, 0, 0))
-            bases = (root.mT @ turn * live).to(point.dtype)[..., None, :, :]
-            shares = shares.clamp_(0, 1)[..., None, :, None]
-            solvers = [_decoupled(*side) for side in zip(spectra, bases, shares, strict=True)]
+            bases, shares = root.mT @ turn * live, shares.clamp_(0, 1)
+            along = torch.zeros_like(shares)
+            if curvature.laplacian is not None:
+                along = curvature.laplacian.view(-1, 1, 1) * (plain @ bases * bases).sum(-2)
+            weights = torch.stack([shares, 1 - shares, along], 1).to(point.dtype)[
+                ..., None, :, None
+            ]
+            bases = bases.to(point.dtype)[..., None, :, :]
+            solvers = [_decoupled(*side) for side in zip(spectra, bases, weights, strict=True)]
 
         def inverse(stack: Tensor) -> list[Tensor]:
             shape = (*stack.shape[:3], self.rank, -1)
@@ -178,7 +208,10 @@ class Factors(Chart):
         return inverse
 
 
-def _decoupled(spectrum: Spectrum, basis: Tensor, share: Tensor) -> Callable[[Tensor], Tensor]:
-    share, rest = share.to(basis.dtype), (1 - share).to(basis.dtype)
-    solve = spectrum.function(lambda values: torch.addcmul(rest, share, values).reciprocal_(), basis)
+def _decoupled(spectrum: Spectrum, basis: Tensor, weights: Tensor) -> Callable[[Tensor], Tensor]:
+    of_data, constant, of_roughness = weights
+    solve = spectrum.function(
+        lambda values, rough: 1 / torch.addcmul(constant + of_roughness * rough, of_data, values),
+        basis,
+    )
     return lambda rows: basis @ solve(basis.mT @ rows)

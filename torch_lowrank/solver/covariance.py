@@ -2,12 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
+import numpy as np
 import torch
+from scipy.fft import idct
 from torch import Tensor
 
 _LONG_SIDE = 256  # beyond it, a full eigendecomposition costs more than it saves
 _SPIKES = 40
+_ROUGHNESS_OF_REST = 1.0  # between the slow modes that are left and the fastest, at 4
 _LEADING = 48  # eigenvectors kept for a long side
 
 
@@ -28,13 +32,29 @@ class Spectrum:
     def is_white(self) -> bool:
         return self.basis is None and self.rest is None
 
-    def function(self, of: Callable[[Tensor], Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
-        """The map v ↦ v f(A) on rows (..., size), where `of` is f on a vector of eigenvalues."""
+    @cached_property
+    def roughness(self) -> Tensor | None:
+        """qᵀ Δ q of each vector q of the basis, where Δ is the Laplacian of the side."""
+        return None if self.basis is None else self.basis.diff(dim=0).square().sum(0)
+
+    def in_cosines(self, like: Tensor) -> "Spectrum":
+        """The same, with the Laplacian's eigenvectors as the basis if it had none."""
+        if self.basis is not None:
+            return self
+        count = self.size if self.size <= _LONG_SIDE else _LONG_SIDE // 4
+        cosines = like.new_tensor(idct(np.eye(self.size, count), norm="ortho", axis=0))
+        rest = like.new_ones(self.size) if self.rest is None else self.rest
+        return Spectrum(
+            self.size, cosines, rest @ cosines.square(), rest if count < self.size else None
+        )
+
+    def function(self, of: Callable[..., Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
+        """The map v ↦ v f(A) on rows (..., size), where f = of(eigenvalues, their roughness)."""
         rest = like.new_ones(1) if self.is_white else self.rest
-        on_rest = None if rest is None else of(rest)
-        if self.basis is None or self.values is None:
+        on_rest = None if rest is None else of(rest, _ROUGHNESS_OF_REST)
+        if self.basis is None:
             return lambda rows: rows * on_rest
-        basis, on_basis = self.basis, of(self.values)
+        basis, on_basis = self.basis, of(self.values, self.roughness)
         if on_rest is None:
             return lambda rows: (rows @ basis * on_basis) @ basis.T
 
@@ -47,7 +67,7 @@ class Spectrum:
 
     def gram(self, rows: Tensor) -> Tensor:
         """rows A rowsᵀ: (N, r, size) -> (N, r, r)."""
-        return torch.bmm(self.function(lambda values: values, rows)(rows), rows.mT)
+        return torch.bmm(self.function(lambda values, _: values, rows)(rows), rows.mT)
 
     def eigenvalues(self) -> Tensor:
         """(size,), descending, in float64 on the CPU."""
@@ -69,6 +89,7 @@ class Covariance:
     variance: float
     rows: Spectrum
     columns: Spectrum
+    like: Tensor  # an empty tensor of the working type
     spikes: Tensor | None = None
     remainder: "Covariance | None" = None
 
@@ -81,15 +102,21 @@ class Covariance:
         count, m, q = samples.shape
         total = torch.linalg.vector_norm(samples, dim=-1).double().square().sum().item()
         if not total > 0:
-            return cls(1.0, Spectrum(m), Spectrum(q))
+            return cls(1.0, Spectrum(m), Spectrum(q), samples.new_empty(0))
         unit = samples / total**0.5
         rows = _spectrum(unit.mT.reshape(count * q, m), m <= q, denoise)
         columns = _spectrum(unit.view(count * m, q), q <= m, denoise)
-        return cls(total / (m * q), rows, columns)
+        return cls(total / (m * q), rows, columns, samples.new_empty(0))
 
     @property
     def is_white(self) -> bool:
         return self.rows.is_white and self.columns.is_white
+
+    @cached_property
+    def in_cosines(self) -> "Covariance":
+        return replace(
+            self, rows=self.rows.in_cosines(self.like), columns=self.columns.in_cosines(self.like)
+        )
 
     @property
     def may_be_spiked(self) -> bool:
@@ -111,7 +138,9 @@ class Covariance:
             return self
         # What is left out is itself uneven, and the metric does best near its larger eigenvalues.
         floor = max(30 * left_out, 1e-6 * self.variance)
-        remainder = Covariance(floor, Spectrum(self.rows.size), Spectrum(self.columns.size))
+        remainder = Covariance(
+            floor, Spectrum(self.rows.size), Spectrum(self.columns.size), self.like
+        )
         return replace(self, spikes=spikes.view(-1, *samples.shape[1:]), remainder=remainder)
 
 

@@ -18,9 +18,20 @@ class Metric:
         loss = objective.loss_curvature(eta)
         in_coef, in_offset = objective.penalty_curvatures()
         reach = (2 * gain[:, None] / (loss * covariance.variance + in_coef[:, None])).sqrt()
-        curvature = Curvature(loss, in_coef, objective.nuclear, reach, objective.fits.rank)
+        kronecker, laplacian = covariance.remainder or covariance, objective.roughness()
+        if laplacian is not None:
+            # The Laplacian's eigenvalues average 4. A little stays on the identity, since the
+            # smoothest modes are not as free as they seem.
+            kronecker, in_coef, laplacian = (
+                kronecker.in_cosines,
+                in_coef - 0.999 * laplacian,
+                laplacian / 4,
+            )
+        curvature = Curvature(
+            loss, in_coef, laplacian, objective.nuclear, reach, objective.fits.rank
+        )
         self._chart, self._spikes = chart, covariance.spikes
-        self._on_coef = chart.inverse_metric(point, covariance.remainder or covariance, curvature)
+        self._on_coef = chart.inverse_metric(point, kronecker, curvature)
         self._on_offset = None
         if len(covariates):
             values = loss[..., None] * covariates.values + in_offset[:, None, None]

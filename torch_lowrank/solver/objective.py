@@ -103,12 +103,24 @@ class Objective(PerFit):
             (in_offset if norm.on_gamma else in_coef).add_(norm.curvature())
         return in_coef, in_offset
 
-    def begin(self, start: Estimate) -> None:
+    def roughness(self) -> Tensor | None:
+        """The part (B,) of the curvature in C that comes from differences, if any does."""
+        parts = [norm.curvature() for norm in self.norms if norm.norm.on_differences]
+        parts += [
+            weight * term.curvature * self.fits.alpha
+            for weight, term in self.smooth
+            if term.on_differences
+        ]
+        return sum(parts[1:], parts[0]) if parts else None
+
+    def begin(self, start: Estimate, null_loss: Tensor) -> None:
         """Set the smoothing up for a run from `start`."""
+        if not self.norms:
+            return
         curvature = self.loss_curvature(start.eta).mean(1)
         for norm, dual in zip_longest(self.norms, start.duals[: len(self.norms)]):
             unit = 1.0 if norm.on_gamma else self.problem.design.covariance.variance
-            norm.begin(norm.argument(start.coef, start.offset), unit * curvature, dual)
+            norm.begin(norm.argument(start.coef, start.offset), unit * curvature, null_loss, dual)
 
     def advance(self, coef: Tensor, offset: Tensor, gained: Tensor) -> None:
         for norm in self.norms:

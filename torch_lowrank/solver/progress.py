@@ -24,7 +24,9 @@ class Progress(PerFit):
     round_end: int = 2
 
     @classmethod
-    def begin(cls, objective: Objective, value: Tensor, null_loss: Tensor, tol: float) -> "Progress":
+    def begin(
+        cls, objective: Objective, value: Tensor, null_loss: Tensor, tol: float
+    ) -> "Progress":
         eps = torch.finfo(objective.problem.design.dtype).eps
         negligible = (max(30 * eps, tol) ** 2 * null_loss.abs()).clamp(min=1e-40)
         places = torch.arange(len(value), device=value.device)

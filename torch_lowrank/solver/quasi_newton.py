@@ -33,12 +33,18 @@ def minimise(
     """Run each fit from its `point` until it converges, when it leaves the batch."""
     current, memory = _evaluate(objective, chart, point), Memory.empty(point)
     progress = Progress.begin(objective, current.true_value, null_loss, tol)
-    is_curved = isinstance(chart, Factors) and objective.problem.design.covariance.spikes is not None
+    is_curved = (
+        isinstance(chart, Factors)
+        and not objective.norms
+        and objective.problem.design.covariance.spikes is not None
+    )
     gain, metric = current.value.abs(), None
     finished: list[tuple[Tensor, Solution]] = []
     while True:
         if metric is None:
-            metric = Metric(objective, chart, current.point, current.eta, gain + progress.negligible)
+            metric = Metric(
+                objective, chart, current.point, current.eta, gain + progress.negligible
+            )
         step = memory.direction(current.gradient, metric)
         # Half the slope is the decrease that the quadratic model expects.
         gain = (step * current.gradient).sum((1, 2), dtype=torch.float64).abs_().mul_(0.5)
@@ -77,7 +83,9 @@ def minimise(
         if ends_round and objective.norms:
             gained = progress.round_start - current.value + progress.allowance()
             objective.advance(current.coef, chart.offset(current.point), gained)
-            current = _complete(objective, chart, current.point, current.coef, current.eta, current.loss)
+            current = _complete(
+                objective, chart, current.point, current.coef, current.eta, current.loss
+            )
             progress.round_start = current.value
         if ends_round and not is_curved:
             metric = None

@@ -52,10 +52,18 @@ class SmoothedNorm(PerFit):
     def argument(self, coef: Tensor, offset: Tensor) -> Tensor:
         return offset if self.on_gamma else coef
 
-    def begin(self, point: Tensor, loss_curvature: Tensor, dual: Tensor | None) -> None:
-        """Start at a width that curves about as much as the loss does along one entry."""
+    def begin(
+        self, point: Tensor, curvature: Tensor, null_loss: Tensor, dual: Tensor | None
+    ) -> None:
+        """Start at a width that curves about as much as the loss does along one entry.
+
+        The norm's term cannot exceed the loss at C = 0, which bounds the entries of d, and so the
+        width that is of any use.
+        """
         self.dual = torch.zeros_like(self.norm.transform(point)) if dual is None else dual
-        self.width = (0.5 * self.strength * self.norm.curvature / loss_curvature).clamp(min=1e-30)
+        matched = 0.5 * self.strength * self.norm.curvature / curvature
+        useful = 10 * null_loss.abs() / (self.strength * max(self.dual[0].numel(), 1))
+        self.width = torch.fmin(matched, useful).clamp(min=1e-30)
 
     def evaluate(self, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The smoothed and the true value (B,), and the smoothed gradient over `strength`."""

@@ -25,7 +25,7 @@ class Solver:
 
     method: str = "auto"
     tol: float = 1e-5
-    max_iter: int = 3000
+    max_iter: int = 5000
 
     @torch.inference_mode()
     def __call__(self, problem: Problem, fits: Fits, start: Estimate | None = None) -> Solution:
@@ -56,16 +56,21 @@ class Solver:
         if len(fits.y) <= size:
             return self._solve(problem, fits, start)
         places = torch.arange(len(fits.y), device=fits.y.device)
-        return join([
-            (chunk, self._solve(problem, fits.take(chunk), start.take(chunk) if start else None))
-            for chunk in places.tensor_split(-(-len(places) // size))
-        ])
+        return join(
+            [
+                (
+                    chunk,
+                    self._solve(problem, fits.take(chunk), start.take(chunk) if start else None),
+                )
+                for chunk in places.tensor_split(-(-len(places) // size))
+            ]
+        )
 
     def _solve(self, problem: Problem, fits: Fits, start: Estimate | None) -> Solution:
         objective, shape = Objective.of(problem, fits), problem.design.shape
         origin = start or self.null_model(problem, fits)
         null_loss = objective.mean_loss(_constant_model(problem, fits).eta)
-        objective.begin(origin)
+        objective.begin(origin, null_loss)
         ranks = fits.rank.tolist()
         chart: Dense | Factors
         if min(ranks) == min(shape) and objective.nuclear is None and self.method == "auto":
@@ -84,7 +89,9 @@ class Solver:
         """The best model with C = 0."""
         model, design = _constant_model(problem, fits), problem.design
         if problem.covariates.n_covariates:
-            nothing = Design(model.eta.new_zeros(design.n_samples, 1, 1), design.dtype, design.device)
+            nothing = Design(
+                model.eta.new_zeros(design.n_samples, 1, 1), design.dtype, design.device
+            )
             without = replace(problem, design=nothing)
             unpenalised = replace(fits, alpha=0 * fits.alpha, rank=torch.ones_like(fits.rank))
             start = replace(model, coef=model.coef[..., :1, :1])

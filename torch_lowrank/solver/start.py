@@ -55,7 +55,9 @@ def _step_and_cut(
         sides = covariance.rows, covariance.columns
         if covariance.is_white:
             return [lambda rows: rows] * 2
-        return [side.function(lambda v: (v + pull * (1 - v)) ** exponent, pull) for side in sides]
+        return [
+            side.function(lambda v, _: (v + pull * (1 - v)) ** exponent, pull) for side in sides
+        ]
 
     whiten_rows, whiten_columns = power(-0.5)
     target = whiten_rows(whiten_columns(gradient).mT).mT / -total

@@ -31,11 +31,15 @@ def descend(
     unit = size / objective.problem.design.covariance.variance**0.5
     with torch.inference_mode(False):
         rank, gamma = int(objective.fits.rank), offset[0].clone() / size
-        layer = LowRankBilinearLayer.from_dense(coef[0].clone() / unit, rank, gamma=gamma, bias=False)
+        layer = LowRankBilinearLayer.from_dense(
+            coef[0].clone() / unit, rank, gamma=gamma, bias=False
+        )
         optimizer = RiemannianLineSearch(layer.parameters(), direction="steepest")
 
     def point() -> tuple[Tensor, Tensor]:
-        return unit * layer.coef()[None], size * (gamma if layer.gamma is None else layer.gamma)[None]
+        return unit * layer.coef()[None], size * (gamma if layer.gamma is None else layer.gamma)[
+            None
+        ]
 
     def closure() -> Tensor:
         optimizer.zero_grad()
