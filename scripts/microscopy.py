@@ -23,7 +23,7 @@ from torch_lowrank.vision.finetuning import new_classifier
 from torch_lowrank.vision.runtime import pick_device, seeded
 
 BACKBONE = "resnet18.a1_in1k"
-FROZEN_SIZE, TUNED_SIZE, STAGE = 128, 64, 3
+FROZEN_SIZE, TUNED_SIZE = 128, 64
 SEEDS = (0, 1, 2)
 STAGES = {32: (1, 2, 3), 64: (2, 3, 4), 128: (2, 3, 4), 224: (3, 4)}
 PARTS = ("pixels", "frozen", "finetuned", "stages")
@@ -32,7 +32,7 @@ PARTS = ("pixels", "frozen", "finetuned", "stages")
 Method = Callable[[vision.ImageSet, vision.ImageSet], np.ndarray]
 
 
-def untrained(images: vision.ImageSet, size: int, stage: int = STAGE) -> vision.ImageClassifier:
+def untrained(images: vision.ImageSet, size: int, stage: int | None = None) -> vision.ImageClassifier:
     model = new_classifier(vision.load_cnn(BACKBONE), images, image_size=size, stage=stage)
     return model.to(pick_device(None))
 
@@ -44,7 +44,7 @@ def on_pixels(training: vision.ImageSet, test: vision.ImageSet) -> np.ndarray:
 
 
 def frozen_low_rank(
-    training: vision.ImageSet, test: vision.ImageSet, size: int = FROZEN_SIZE, stage: int = STAGE
+    training: vision.ImageSet, test: vision.ImageSet, size: int = FROZEN_SIZE, stage: int | None = None
 ) -> np.ndarray:
     return untrained(training, size, stage).init_head(training).predict_proba(test)
 

@@ -69,7 +69,7 @@ def test_the_cut_gives_the_models_own_features(family):
 
 
 @pytest.mark.parametrize(
-    ("size", "stage", "side"), [(16, 1, 4), (32, 2, 4), (64, 3, 4), (224, 3, 14)]
+    ("size", "stage", "side"), [(32, 2, 4), (64, 2, 8), (128, 3, 8), (224, 3, 14)]
 )
 def test_the_default_stage_follows_the_image_size(tiny_cnn, size, stage, side):
     backbone = Backbone(tiny_cnn, image_size=size)

@@ -155,3 +155,13 @@ def test_augmentation_draws_the_eight_symmetries_evenly():
     drawn = Counter(tuple(images.flip_and_turn(square).flatten().tolist()) for _ in range(800))
     assert len(drawn) == 8
     assert min(drawn.values()) > 70
+
+
+def test_part_of_a_folder_gets_its_own_rows(tmp_path):
+    touch(tmp_path, "a/1.png", "b/1.png")
+    (tmp_path / "all.csv").write_text("path,size\na/1.png,1\nb/1.png,2")
+    for part in "b", "b/1.png":
+        found = read_images(
+            tmp_path / part, manifest=tmp_path / "all.csv", covariates=["size"], labelled=False
+        )
+        assert found.z.tolist() == [[2]]

@@ -50,8 +50,20 @@ def write_model(
         draft.write_bytes(weights)
     with atomic_write(folder / INDEX, overwrite=overwrite) as draft:
         draft.write_text(json.dumps(index, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+    _remove_weights(folder, keep=index["weights"])
+
+
+def remove_model(folder: Path) -> None:
+    """Delete a model's own files, and its folder if nothing else is in it."""
+    (folder / INDEX).unlink()
+    _remove_weights(folder)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def _remove_weights(folder: Path, keep: object = None) -> None:
     for file in folder.iterdir():
-        if _WEIGHTS.fullmatch(file.name) and file.name != index["weights"]:
+        if _WEIGHTS.fullmatch(file.name) and file.name != keep:
             file.unlink()
 
 

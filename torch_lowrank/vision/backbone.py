@@ -12,8 +12,6 @@ from torchvision.models import SwinTransformer, VisionTransformer
 
 from torch_lowrank.vision.zoo import likely_names
 
-_DEFAULT_STRIDE = 16
-_DEFAULT_MIN_SIDE = 4
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 
 
@@ -22,8 +20,8 @@ class Backbone(nn.Module):
 
     Stages 1 to 4 are the last maps at 1/4, 1/8, 1/16 and 1/32 of the image's side. A vision
     transformer keeps one resolution, so there each block is a stage. Negative stages count from
-    the end. The default is the deepest stage whose map has at least 1/16 of the image's side
-    and at least 4 × 4 positions.
+    the end. The default is stage 2 below 128 pixels and stage 3 from there on, which keeps a map
+    of about 8 × 8 or more; for a vision transformer it is the last block.
     """
 
     def __init__(self, cnn: nn.Module, *, stage: int | None = None, image_size: int = 224) -> None:
@@ -134,7 +132,7 @@ class Backbone(nn.Module):
 
 def _choose_stage(stage: int | None, strides: list[int], image_size: int) -> int:
     if stage is None:
-        limit = max(min(_DEFAULT_STRIDE, image_size / _DEFAULT_MIN_SIDE), strides[0])
+        limit = max(8 if image_size < 128 else 16, strides[0])
         return sum(stride <= limit for stride in strides)
     if not 1 <= abs(stage) <= len(strides):
         raise ValueError(f"stage={stage}, but this model has stages 1 to {len(strides)}")

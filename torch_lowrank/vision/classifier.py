@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
 
@@ -120,7 +121,7 @@ class ImageClassifier(nn.Module):
         self.check_covariates(images)
         dataset = images.dataset(self.image_size, classes=classes)
         loader = make_loader(dataset, self.mean.device, batch_size, workers)
-        for pixels, *rest in tqdm(loader, "reading images", leave=False, disable=not progress):
+        for pixels, *rest in tqdm(loader, "reading", delay=1, leave=False, disable=not progress):
             yield [self.normalize(pixels), *(column.to(self.mean.device) for column in rest)]
 
     def settings(self) -> dict[str, Any]:
@@ -185,6 +186,8 @@ class ImageClassifier(nn.Module):
         suffix = Path(path).suffix.lower()
         if suffix not in (".onnx", ".pt2"):
             raise ValueError(f"{path} must end in .onnx or .pt2")
+        if suffix == ".onnx" and find_spec("onnxscript") is None:
+            raise ModuleNotFoundError("ONNX needs the 'onnx' extra: pip install \".[onnx]\"")
         model: Any = deepcopy(self).cpu().to(memory_format=torch.contiguous_format).eval()
         model.net.head.layer = model.net.head.layer.to_dense()
         inputs = {"images": model.mean.new_zeros(2, 3, self.image_size, self.image_size)}

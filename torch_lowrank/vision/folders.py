@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 from torchvision.datasets.folder import IMG_EXTENSIONS, has_file_allowed_extension
 
+from torch_lowrank.io.models import INDEX
 from torch_lowrank.io.tables import Table, fold, read_table
 from torch_lowrank.vision.images import ImageSet
 
@@ -73,7 +74,7 @@ def _image_files(folder: Path) -> Iterator[Path]:
         if entry.name.startswith(".") or entry.name in ("__MACOSX", "@eaDir"):
             continue
         if entry.is_dir():
-            if not (entry / "model.json").exists():  # a saved model's figures are not data
+            if not (entry / INDEX).exists():  # a saved model's figures are not data
                 yield from _image_files(entry)
         elif has_file_allowed_extension(entry.name, IMG_EXTENSIONS):
             yield entry
@@ -91,12 +92,18 @@ def _folder_names(root: Path, files: list[str]) -> np.ndarray:
 def _match(
     table: Table, column: str, root: Path, files: list[str], must_exist: bool
 ) -> dict[str, int]:
-    """The row of each listed file. A row gives the end of a file's path, or a path ending in it."""
+    """The row of each listed file.
+
+    A relative path must be the end of a file's path. An absolute one, perhaps from another
+    computer, must end in the file's path within `root`.
+    """
     by_path, by_ending = defaultdict(list), defaultdict(list)
+    above = tuple(map(fold, root.resolve().parts))
     for file in files:
         parts = tuple(fold(file).split("/"))
         by_path[parts].append(file)
-        for start in range(1, len(parts)):
+        parts = above + parts
+        for start in range(len(parts)):
             by_ending[parts[start:]].append(file)
 
     exact = set(files)
@@ -104,8 +111,9 @@ def _match(
     for row, (line, cell) in enumerate(zip(table.rows, table.text(column), strict=True)):
         found = [cell]
         if cell not in exact:
-            parts = PureWindowsPath(fold(cell)).parts  # takes either kind of slash
-            endings = (parts[start:] for start in range(len(parts)))
+            written = PureWindowsPath(fold(cell))  # takes either kind of slash
+            parts = tuple(part for part in written.parts if part != "..")
+            endings = (parts[start:] for start in range(len(parts) if written.anchor else 1))
             found = next(filter(None, map(by_path.get, endings)), by_ending[parts])
         if not found and not must_exist:
             continue

@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from torch_lowrank.estimators.options import resolve_device
+
 
 def pick_device(device: str | torch.device | None) -> torch.device:
     """The given device; by default this process's GPU if there is one, else the CPU."""
     if device is None:
         gpu = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
         device = gpu if torch.cuda.is_available() else "cpu"
-    if str(device).startswith("cuda") and not torch.cuda.is_available():
-        raise ValueError(f"device={str(device)!r}, but CUDA is not available")
-    return torch.device(device)
+    return resolve_device(device, None)
 
 
 def fast_dtype(device: torch.device) -> torch.dtype | None:
