@@ -32,19 +32,24 @@ PARTS = ("pixels", "frozen", "finetuned", "stages")
 Method = Callable[[vision.ImageSet, vision.ImageSet], np.ndarray]
 
 
-def untrained(images: vision.ImageSet, size: int, stage: int | None = None) -> vision.ImageClassifier:
+def untrained(
+    images: vision.ImageSet, size: int, stage: int | None = None
+) -> vision.ImageClassifier:
     model = new_classifier(vision.load_cnn(BACKBONE), images, image_size=size, stage=stage)
     return model.to(pick_device(None))
 
 
 def on_pixels(training: vision.ImageSet, test: vision.ImageSet) -> np.ndarray:
     samples = training.samples(32)
-    model = LowRankClassifierCV(penalties=["ridge"], cv=3)
+    model = LowRankClassifierCV(penalties=["ridge", "tv"], cv=3)
     return model.fit(samples.X, samples.y, groups=samples.groups).predict_proba(test.samples(32).X)
 
 
 def frozen_low_rank(
-    training: vision.ImageSet, test: vision.ImageSet, size: int = FROZEN_SIZE, stage: int | None = None
+    training: vision.ImageSet,
+    test: vision.ImageSet,
+    size: int = FROZEN_SIZE,
+    stage: int | None = None,
 ) -> np.ndarray:
     return untrained(training, size, stage).init_head(training).predict_proba(test)
 

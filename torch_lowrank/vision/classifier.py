@@ -74,10 +74,14 @@ class ImageClassifier(nn.Module):
         exporting = torch.compiler.is_exporting()  # a layout would tie the graph to a batch size
         return images if exporting else images.contiguous(memory_format=torch.channels_last)
 
-    def init_head(self, images: ImageSet, *, class_weight: Any = None, **options: Any) -> Self:
+    def init_head(
+        self, images: ImageSet, *, class_weight: Any = None, progress: bool = False, **options: Any
+    ) -> Self:
         """Fit the head to the frozen features of labelled images; see `LowRankNet.init_head`."""
-        batches = self._batches(images, classes=self.classes, **options)
-        self.net.init_head(batches, groups=images.groups, class_weight=class_weight)
+        batches = self._batches(images, classes=self.classes, progress=progress, **options)
+        self.net.init_head(
+            batches, groups=images.groups, class_weight=class_weight, progress=progress
+        )
         return self
 
     def predict(self, images: Images, **options: Any) -> np.ndarray:

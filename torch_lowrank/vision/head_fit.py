@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.fft import dct
+from sklearn.base import clone
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
@@ -19,7 +20,8 @@ from torch_lowrank.vision.head import LowRankHead, resample
 _FOLDS = 3
 ALPHAS = np.geomspace(1, 1e-4, 9)
 _GAMMA_L1 = 1e-3  # keeps γ finite when z alone separates the classes
-_BLOCK = 256  # rows
+
+Batches = Iterable[tuple[Tensor, Tensor | None, Tensor]]
 
 
 def position_patterns(grid: tuple[int, int]) -> dict[str, np.ndarray]:
@@ -42,11 +44,12 @@ def position_patterns(grid: tuple[int, int]) -> dict[str, np.ndarray]:
 
 def fit_head(
     head: LowRankHead,
-    batches: Iterable[tuple[Tensor, Tensor | None, Tensor]],
+    batches: Batches,
     *,
     groups: Any = None,
     class_weight: Any = None,
     cache_bytes: int,
+    progress: bool,
 ) -> None:
     """Set the head's statistics and parameters from one pass over (features, z, labels).
 
@@ -55,75 +58,73 @@ def fit_head(
     """
     families = position_patterns(head.grid)
     bases = list(families.values())
-    patterns = np.hstack(bases).astype(np.float32) / head.layer.shape[1] ** 0.5
-    with SpooledTemporaryFile(max_size=max(cache_bytes, 1)) as cache:
-        moments, z, y = _cache_features(head, batches, patterns, cache)
-        shape = (len(y), len(head.mean), patterns.shape[1])
-        X: np.ndarray
-        if cache.tell() > cache_bytes:
-            cache.flush()
-            X = np.memmap(cache, np.float32, "r+", shape=shape)
-        else:
-            X = np.empty(shape, np.float32)
-            cache.seek(0)
-            cache.readinto(X.data)
-            cache.close()
-        mean, scale = moments
-        for start in range(0, len(X), _BLOCK):
-            block = X[start : start + _BLOCK]
-            block -= mean[:, None] * patterns.sum(0)
-            block /= scale[:, None]
-        z_scaler = None if z is None else StandardScaler().fit(z)
-        z = None if z_scaler is None else z_scaler.transform(z)
+    X, z, y, statistics = _collect(head, batches, np.hstack(bases), cache_bytes)
+    if z is not None:
+        scaler = StandardScaler().fit(z)
+        z = scaler.transform(z)
+        statistics |= {"z_mean": scaler.mean_, "z_scale": scaler.scale_}
 
-        options = {"ranks": [head.layer.rank], "penalties": ["ridge"], "class_weight": class_weight}
-        options |= {"cv": stratified_folds(y, groups), "gamma_l1": _GAMMA_L1}
-        ends = np.cumsum([basis.shape[1] for basis in bases])
-        fits: list[LowRankClassifierCV] = []
-        for name, part in zip(families, np.split(X, ends[:-1], axis=2), strict=True):
-            # The largest family is the dearest, and more freedom needs no less penalty.
-            alphas = fits[-1].alpha_ * np.array([10**0.5, 1]) if name == "free" else ALPHAS
-            fits.append(LowRankClassifierCV(alphas=alphas, **options).fit(part, y, z=z))
+    search = LowRankClassifierCV(
+        ranks=[head.layer.rank],
+        penalties=["ridge"],
+        cv=stratified_folds(y, groups),
+        class_weight=class_weight,
+        gamma_l1=_GAMMA_L1,
+        progress=progress,
+    )
+    fits: list[LowRankClassifierCV] = []
+    ends = np.cumsum([basis.shape[1] for basis in bases])
+    for name, part in zip(families, np.split(X, ends[:-1], axis=2), strict=True):
+        # The largest family is the dearest, and more freedom needs no less penalty.
+        alphas = fits[-1].alpha_ * np.array([10**0.5, 1]) if name == "free" else ALPHAS
+        fits.append(clone(search).set_params(alphas=alphas).fit(part, y, z=z))
     best = int(np.argmax([fit.cv_results_["mean_test_score"].max() for fit in fits]))
 
-    layer = fits[best].to_layer()
-    terms = [layer.coef() @ torch.tensor(bases[best].T, dtype=layer.factors.dtype)]
-    terms += [layer.bias, layer.gamma]
-    if layer.out_features == 1:  # two classes have one log-odds, which the two logits share
-        terms = [term if term is None else torch.cat([-term, term]) / 2 for term in terms]
-    head.assign(*terms)
-    head.mean.copy_(torch.from_numpy(mean))
-    head.scale.copy_(torch.from_numpy(scale))
-    if z_scaler is not None:
-        head.z_mean.copy_(torch.from_numpy(z_scaler.mean_))
-        head.z_scale.copy_(torch.from_numpy(z_scaler.scale_))
+    fit = fits[best]
+    terms = [fit.coef_ @ bases[best].T, fit.intercept_, fit.gamma_]
+    if len(fit.classes_) == 2:  # one log-odds, which the two logits share
+        terms = [np.stack([-term, term]) / 2 for term in terms]
+    head.assign(*map(torch.tensor, terms))
+    for name, values in statistics.items():
+        head.get_buffer(name).copy_(torch.from_numpy(values))
 
 
-def _cache_features(
-    head: LowRankHead,
-    batches: Iterable[tuple[Tensor, Tensor | None, Tensor]],
-    patterns: np.ndarray,
-    cache: SpooledTemporaryFile,
-) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray | None, np.ndarray]:
-    """Write features @ patterns to `cache`; return the channels' mean and scale, z and y."""
+def _collect(
+    head: LowRankHead, batches: Batches, patterns: np.ndarray, cache_bytes: int
+) -> tuple[np.ndarray, np.ndarray | None, np.ndarray, dict[str, np.ndarray]]:
+    """X = standardised features @ patterns, z, y, and the channels' "mean" and "scale"."""
+    patterns = (patterns / len(patterns) ** 0.5).astype(np.float32)
     total = squares = torch.zeros(len(head.mean), dtype=torch.float64)
     covariates, labels = [], []
-    for features, z, y in batches:
-        head(features[:1], None if z is None else z[:1])  # refuses wrong shapes at once
-        features = resample(features.float(), head.grid).flatten(2).cpu()
-        variance, mean = (part.double() for part in torch.var_mean(features, (0, 2), correction=0))
-        total, squares = total + len(y) * mean, squares + len(y) * (variance + mean**2)
-        cache.write((features @ torch.from_numpy(patterns)).numpy().tobytes())
-        labels += y.tolist()
-        covariates += [] if z is None else z.tolist()
-    if set(labels) != set(range(head.layer.out_features)):
-        raise ValueError(
-            f"the labels must cover 0 to {head.layer.out_features - 1}, got {sorted(set(labels))}"
-        )
-    mean = total / len(labels)
-    variance = (squares / len(labels) - mean**2).clamp_min(0)
-    moments = mean.float().numpy(), channel_scale(variance).float().numpy()
-    return moments, np.array(covariates) if covariates else None, np.array(labels)
+    with SpooledTemporaryFile(max_size=max(cache_bytes, 1)) as cache:
+        for features, z, y in batches:
+            head(features[:1], None if z is None else z[:1])  # refuses wrong shapes at once
+            features = resample(features.float(), head.grid).flatten(2).cpu()
+            variance, mean = map(Tensor.double, torch.var_mean(features, (0, 2), correction=0))
+            total, squares = total + len(y) * mean, squares + len(y) * (variance + mean**2)
+            cache.write((features @ torch.from_numpy(patterns)).numpy().tobytes())
+            labels += y.tolist()
+            covariates += [] if z is None else z.tolist()
+        if set(labels) != set(range(count := head.layer.out_features)):
+            raise ValueError(f"the labels must cover 0 to {count - 1}, got {sorted(set(labels))}")
+        X = _as_array(cache, (len(labels), len(total), patterns.shape[1]), cache_bytes)
+
+    mean = total / len(X)
+    scale = channel_scale((squares / len(X) - mean**2).clamp_min(0))
+    statistics = {"mean": mean.float().numpy(), "scale": scale.float().numpy()}
+    X -= statistics["mean"][:, None] * patterns.sum(0)
+    X /= statistics["scale"][:, None]
+    return X, np.array(covariates) if covariates else None, np.array(labels), statistics
+
+
+def _as_array(cache: SpooledTemporaryFile, shape: tuple[int, ...], budget: int) -> np.ndarray:
+    if cache.tell() > budget:
+        cache.flush()
+        return np.memmap(cache, np.float32, "r+", shape=shape)  # outlives the file's name
+    X = np.empty(shape, np.float32)
+    cache.seek(0)
+    cache.readinto(X.data)
+    return X
 
 
 def channel_scale(variance: Tensor) -> Tensor:

@@ -52,7 +52,8 @@ class LowRankNet(nn.Module):
         *,
         groups: Any = None,
         class_weight: Any = None,
-        cache_bytes: int = 2**29,
+        cache_bytes: int = 2**28,
+        progress: bool = False,
     ) -> Self:
         """Standardise the frozen features and fit the head to them, in one pass over `loader`.
 
@@ -78,5 +79,6 @@ class LowRankNet(nn.Module):
                 groups=groups,
                 class_weight=class_weight,
                 cache_bytes=cache_bytes,
+                progress=progress,
             )
         return self

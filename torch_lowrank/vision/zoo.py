@@ -1,6 +1,7 @@
 """Models by name, and the name of a model, so that a saved one can be built again offline."""
 
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import timm
@@ -28,7 +29,9 @@ def load_cnn(
     elif timm.is_model(plain) and not name.startswith(_TORCHVISION):
         try:
             config = timm.models.get_pretrained_cfg(plain)
-            sized = {"img_size": image_size} if config and config.fixed_input_size else {}
+            sized: dict[str, Any] = (
+                {"img_size": image_size} if config and config.fixed_input_size else {}
+            )
             cnn = timm.create_model(plain, pretrained=download, **sized)
         except (OSError, RuntimeError) as error:
             raise ValueError(f"cannot get the weights of {name!r}: {error}") from error
