@@ -172,6 +172,9 @@ class LowRankModel(BaseEstimator, ABC):
         intercept = (intercept - design.at_origin(estimate.coef[0])).numpy(
             force=True
         ) + task.y_shift
+        if task.problem.loss.couples_outputs:  # only the differences between classes are defined
+            intercept -= intercept.mean()
+            gamma -= 0 if self.gamma_l1 else gamma.mean(0)
         support = estimate.coef != 0 if estimate.support is None else estimate.support
         squeeze = 0 if len(intercept) == 1 else slice(None)
 

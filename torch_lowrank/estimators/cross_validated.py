@@ -56,9 +56,7 @@ class CrossValidated(LowRankModel):
                 inputs.check_length("groups", groups, len(y))
             folds = self._folds(self.cv, task, y, groups)
             score = self._custom_score(task, y, folds, sample_weight)
-            # Scores need far less precision than the final fit.
-            rough = Solver(tol=max(self.tol, 1e-3), max_iter=min(self.max_iter, 60))
-            search = Search(task, folds, score or _default_score(task, folds), rough, self.prune)
+            search = Search(task, folds, score or _default_score(task, folds), solver, self.prune)
             self._explore(search, penalties, y, groups)
 
             chosen = self._choose(search, penalties)
@@ -256,7 +254,7 @@ class LowRankRegressorCV(Regression, CrossValidated):
         loss: str | Loss = "squared",
         gamma_l1: float = 0.0,
         fit_intercept: bool = True,
-        tol: float = 1e-5,
+        tol: float = 3e-3,
         max_iter: int = 5000,
         matrix_shape: tuple[int, int] | None = None,
         n_covariates: int = 0,
@@ -282,7 +280,7 @@ class LowRankClassifierCV(Classification, CrossValidated):
         class_weight: str | dict[Any, float] | None = None,
         gamma_l1: float = 0.0,
         fit_intercept: bool = True,
-        tol: float = 1e-5,
+        tol: float = 3e-3,
         max_iter: int = 5000,
         matrix_shape: tuple[int, int] | None = None,
         n_covariates: int = 0,

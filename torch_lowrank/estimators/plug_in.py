@@ -18,11 +18,10 @@ from torch_lowrank.penalties import Norm, Nuclear, Penalty
 from torch_lowrank.solver import Estimate, Fits, Problem, Solver
 from torch_lowrank.solver.covariance import Covariance
 
-_PILOT = Solver(tol=1e-3, max_iter=100)
 _MOMENT_FLOPS = 3e8
 
 
-def plug_in(task: Task, *, chooses_alpha: bool) -> tuple[Fits, Estimate | None]:
+def plug_in(task: Task, tol: float, *, chooses_alpha: bool) -> tuple[Fits, Estimate | None]:
     """The task's fit with what it leaves open filled in, and the last pilot, if one was needed."""
     problem, fits = task.problem, replace(task.fits)
     chooses_threshold = lacks_threshold(problem)
@@ -32,9 +31,9 @@ def plug_in(task: Task, *, chooses_alpha: bool) -> tuple[Fits, Estimate | None]:
     rule = _Rule(task, fits, null)
     if chooses_alpha:
         fits.alpha = rule.first_alpha(fits)
-    pilot = None
+    solver, pilot = Solver(tol=10 * tol, max_iter=100 if tol > 1e-4 else 1000), None
     for _ in range(5 if chooses_threshold else 2):
-        pilot = _PILOT(problem, fits, pilot).estimate
+        pilot = solver(problem, fits, pilot).estimate
         left_out, freedom = rule.leave_one_out(fits, pilot)
         if chooses_threshold:
             fits.threshold = huber_threshold(fits.y - left_out, fits.weights)
@@ -52,7 +51,7 @@ def null_fit(problem: Problem, fits: Fits) -> tuple[Fits, Estimate]:
     if lacks_threshold(problem):
         centred = fits.y - _median(fits.y, fits.weights)
         fits = replace(fits, threshold=huber_threshold(centred, fits.weights))
-    return fits, _PILOT.null_model(problem, fits)
+    return fits, Solver().null_model(problem, fits)
 
 
 def huber_threshold(residuals: Tensor, weights: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def recover(search: Search, folds: Folds, ranks: Sequence[int], alpha: float) ->
         if found and step >= len(ranks):
             break
         fits.rank = torch.full_like(fits.rank, rank)
-        estimate = search.solver(problem, fits, estimate).estimate
+        estimate = search.fit_roughly(problem, fits, estimate)
         ratio, index = (folds.held_out(errors(estimate.eta)) / to_beat).min(0)
         if ratio < best:
             found, best = estimate.take(index[None]), float(ratio)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_lowrank.estimators import plug_in
 from torch_lowrank.estimators.base import Task
 from torch_lowrank.penalties import Penalty
-from torch_lowrank.solver import Estimate, Fits, Solver
+from torch_lowrank.solver import Estimate, Fits, Problem, Solver
 
 Score = Callable[[Tensor], NDArray]
 """From η (folds, K, n) to each fold's score on the samples that it held out."""
@@ -126,7 +126,7 @@ class Search:
         estimate = start.take(torch.zeros_like(fits.rank)) if start else None
         for alpha in alphas:
             fits.alpha = torch.full_like(fits.alpha, alpha)
-            estimate = self.solver(problem, fits, estimate).estimate
+            estimate = self.fit_roughly(problem, fits, estimate)
             blocks = torch.arange(len(fits.y), device=fits.y.device).view(-1, n_folds)
             for path, block in zip(paths, blocks, strict=True):
                 path.append(self._record(index, fits, estimate, block))
@@ -137,6 +137,12 @@ class Search:
             if not all(alive):
                 paths, kept = list(compress(paths, alive)), blocks[alive].flatten()
                 fits, estimate = fits.take(kept), estimate.take(kept)
+
+    def fit_roughly(self, problem: Problem, fits: Fits, start: Estimate | None) -> Estimate:
+        """Scores need less precision than the final fit, and a norm's last digits come slowly."""
+        slack = 10 if plug_in.is_sparse(problem.penalty) else 3
+        rough = Solver(tol=slack * self.solver.tol, max_iter=min(self.solver.max_iter, 60))
+        return rough(problem, fits, start).estimate
 
     def is_worth_trying(self, penalty: Penalty, penalties: Sequence[Penalty]) -> bool:
         """A sum is not, if each of its terms has been tried alone and none of them leads."""

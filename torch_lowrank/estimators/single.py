@@ -36,7 +36,7 @@ class SingleFit(LowRankModel):
             task.problem = replace(task.problem, penalty=penalty)
             task.fits.rank.fill_(options.resolve_rank("rank", self.rank, task.problem.design.shape))
             task.fits.alpha.fill_(0.0 if chooses_alpha else float(self.alpha))
-            fits, pilot = plug_in(task, chooses_alpha=chooses_alpha)
+            fits, pilot = plug_in(task, self.tol, chooses_alpha=chooses_alpha)
             start = self._previous_fit(task) or (pilot if self.solver == "auto" else None)
             self._adopt(task, fits, solver(task.problem, fits, start))
         return self
@@ -74,7 +74,8 @@ class LowRankRegressor(Regression, SingleFit):
         gamma_l1: the strength of an ℓ1 penalty on γ, which gives exact zeros.
         fit_intercept: whether there is a b. It is never penalised.
         solver: "auto", or "steepest" for plain Riemannian steepest descent.
-        tol: stop when the objective is expected to fall by less than this share of itself.
+        tol: the accuracy of η, relative to the residuals. A smooth objective ends within about
+            tol² of its least value, relatively.
         max_iter: the most iterations.
         warm_start: begin at the last fit.
         matrix_shape: (m, q), to read X from a table made by `pack`. One side may be -1.
@@ -100,7 +101,7 @@ class LowRankRegressor(Regression, SingleFit):
         gamma_l1: float = 0.0,
         fit_intercept: bool = True,
         solver: str = "auto",
-        tol: float = 1e-5,
+        tol: float = 3e-3,
         max_iter: int = 5000,
         warm_start: bool = False,
         matrix_shape: tuple[int, int] | None = None,
@@ -133,7 +134,7 @@ class LowRankClassifier(Classification, SingleFit):
         fit_intercept: bool = True,
         class_weight: str | dict[Any, float] | None = None,
         solver: str = "auto",
-        tol: float = 1e-5,
+        tol: float = 3e-3,
         max_iter: int = 5000,
         warm_start: bool = False,
         matrix_shape: tuple[int, int] | None = None,

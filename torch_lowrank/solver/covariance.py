@@ -37,26 +37,24 @@ class Spectrum:
         """qᵀ Δ q of each vector q of the basis, where Δ is the Laplacian of the side."""
         return None if self.basis is None else self.basis.diff(dim=0).square().sum(0)
 
-    def in_cosines(self, like: Tensor) -> "Spectrum":
+    def in_cosines(self, like: Tensor, is_shorter: bool) -> "Spectrum":
         """The same, with the Laplacian's eigenvectors as the basis if it had none."""
         if self.basis is not None:
             return self
-        count = self.size if self.size <= _LONG_SIDE else _LONG_SIDE // 4
-        cosines = like.new_tensor(idct(np.eye(self.size, count), norm="ortho", axis=0))
-        rest = like.new_ones(self.size) if self.rest is None else self.rest
-        return Spectrum(
-            self.size, cosines, rest @ cosines.square(), rest if count < self.size else None
-        )
+        if self.size > _LONG_SIDE and not is_shorter:
+            return LongCosines(self.size, rest=like.new_ones(self.size))
+        cosines = like.new_tensor(idct(np.eye(self.size), norm="ortho", axis=0))
+        return Spectrum(self.size, cosines, like.new_ones(self.size))
 
     def function(self, of: Callable[..., Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
         """The map v ↦ v f(A) on rows (..., size), where f = of(eigenvalues, their roughness)."""
-        rest = like.new_ones(1) if self.is_white else self.rest
-        on_rest = None if rest is None else of(rest, _ROUGHNESS_OF_REST)
         if self.basis is None:
-            return lambda rows: rows * on_rest
+            diagonal = of(like.new_ones(1) if self.rest is None else self.rest, _ROUGHNESS_OF_REST)
+            return lambda rows: rows * diagonal
         basis, on_basis = self.basis, of(self.values, self.roughness)
-        if on_rest is None:
+        if self.rest is None:
             return lambda rows: (rows @ basis * on_basis) @ basis.T
+        on_rest = of(self.rest, _ROUGHNESS_OF_REST)
 
         def both_parts(rows: Tensor) -> Tensor:
             inside = rows @ basis
@@ -75,6 +73,20 @@ class Spectrum:
         rest = torch.ones(self.size) if self.rest is None else self.rest.cpu()
         everything = torch.cat([known.double(), rest[: self.size - len(known)].double()])
         return everything.sort(descending=True).values
+
+
+class LongCosines(Spectrum):
+    """A long, uncorrelated side in the Laplacian's eigenbasis, reached by an FFT of its mirror."""
+
+    def function(self, of: Callable[..., Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
+        angles = torch.linspace(0, torch.pi / 2, self.size + 1, dtype=like.dtype, device=like.device)
+        gains = of(torch.ones_like(angles), 4 * angles.sin().square())
+
+        def filtered(rows: Tensor) -> Tensor:
+            mirrored = torch.cat([rows, rows.flip(-1)], -1)
+            return torch.fft.irfft(torch.fft.rfft(mirrored) * gains)[..., : self.size]
+
+        return filtered
 
 
 @dataclass(frozen=True)
@@ -114,9 +126,9 @@ class Covariance:
 
     @cached_property
     def in_cosines(self) -> "Covariance":
-        return replace(
-            self, rows=self.rows.in_cosines(self.like), columns=self.columns.in_cosines(self.like)
-        )
+        m, q = self.rows.size, self.columns.size
+        rows = self.rows.in_cosines(self.like, m <= q)
+        return replace(self, rows=rows, columns=self.columns.in_cosines(self.like, q <= m))
 
     @property
     def may_be_spiked(self) -> bool:
@@ -149,7 +161,7 @@ def _spectrum(lines: Tensor, is_shorter: bool, denoise: bool) -> Spectrum:
     count, size = lines.shape
     # By Marchenko and Pastur, white lines give eigenvalues of variance `noise`, all below `edge`.
     noise = size / count if denoise else 0.0
-    edge = (1 + noise**0.5) ** 2
+    edge = 1.3 * (1 + noise**0.5) ** 2
     floor = 100 * torch.finfo(lines.dtype).eps
     if size <= _LONG_SIDE or is_shorter:
         gram = lines.T @ lines * size

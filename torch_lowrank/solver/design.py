@@ -58,9 +58,9 @@ class Design:
             self._origin += self._mean
 
     def remove_large_offset(self) -> None:
-        """Subtract a rough mean from X as it is read, if it would drown the variation."""
+        """Subtract one sample from X as it is read, if their common level drowns the variation."""
         rows, shares = self._subsample(8)
-        rough = torch.tensordot(shares, rows, 1)
+        rough = rows[shares.argmax()]  # unlike a mean, a sample leaves exact zeros where X is constant
         if rough.abs().max() > _LARGE_OFFSET * (rows - rough).square().mean().sqrt():
             self._shift = rough
             self._origin += rough.flatten()
@@ -157,7 +157,7 @@ class Design:
         if self.device.type == "cpu":
             lanes = min(torch.get_num_threads(), _MOST_LANES, 1 + size // (2 * n_columns))
             if n_columns <= _FEW_COLUMNS and self.n_samples > size:
-                size = self._rows_in(_CACHED_BYTES)
+                size = min(size, self._rows_in(_CACHED_BYTES))
         start = 0
         while start < self.n_samples:
             count = min(size, self.n_samples - start)

@@ -17,7 +17,8 @@ class Progress(PerFit):
     history: Tensor  # (B, iteration + 1): the true objective, above its floor
     negligible: Tensor  # (B,): a change too small to matter even if the objective reaches 0
     round_start: Tensor  # (B,): the smoothed objective when the round began
-    tol: float
+    checked_gain: Tensor  # (B,): the decrease that was expected at the last check for a stall
+    tol: float  # of the objective
     eps: float
     is_smooth: bool
     iteration: int = 0
@@ -28,9 +29,11 @@ class Progress(PerFit):
         cls, objective: Objective, value: Tensor, null_loss: Tensor, tol: float
     ) -> "Progress":
         eps = torch.finfo(objective.problem.design.dtype).eps
+        # Near a smooth optimum the objective is quadratic in the error; with a norm, partly linear.
+        tol = max(tol**2, tol / 300) if objective.norms else tol**2
         negligible = (max(30 * eps, tol) ** 2 * null_loss.abs()).clamp(min=1e-40)
         places = torch.arange(len(value), device=value.device)
-        return cls(places, value[:, None], negligible, value, tol, eps, not objective.norms)
+        return cls(places, value[:, None], negligible, value, value.abs(), tol, eps, not objective.norms)
 
     @property
     def round_length(self) -> int:
@@ -56,10 +59,11 @@ class Progress(PerFit):
         smoothing = (self.history[:, -1] - value).abs()
         return self._is_flat(window, 10 * self.allowance() - smoothing)
 
-    def has_stalled(self) -> Tensor:
-        """Whether rounding has put an end to progress."""
-        return self._is_flat(4 * self.round_length, torch.zeros_like(self.negligible))
+    def has_stalled(self, gain: Tensor) -> Tensor:
+        """Whether rounding has put an end to progress, in the objective and in the `gain`."""
+        is_stuck, self.checked_gain = ~(gain < 0.3 * self.checked_gain), gain
+        return is_stuck & self._is_flat(4 * self.round_length, torch.zeros_like(gain))
 
     def _is_flat(self, window: int, margin: Tensor) -> Tensor:
         low, high = self.history[:, -1 - window :].aminmax(dim=1)
-        return (high - low <= margin + 4 * self.eps * high.abs()) & (self.iteration >= window)
+        return (high - low <= margin + 32 * self.eps * high.abs()) & (self.iteration >= window)

@@ -67,7 +67,7 @@ def minimise(
             metric = Metric(objective, chart, ahead, current.eta, gain + progress.negligible)
             path.append(metric.bend(step))
         trial = _evaluate(objective, chart, sum(path[1:], path[0]))
-        tolerant = current.value * (1 + 4 * progress.eps)
+        tolerant = current.value * (1 + 16 * progress.eps)
         accepted = sufficient_decrease(tolerant, trial.value, -2.0, gain)
         if not accepted.all():
             index = (~accepted).nonzero()[:, 0]
@@ -101,7 +101,7 @@ def _verdict(
         return converged, None
     leaving = converged = converged & progress.has_settled(current.value)
     if checks_stall:
-        stalled = progress.has_stalled()
+        stalled = progress.has_stalled(gain)
         at_rounding = gain <= progress.eps**0.5 * current.value.abs() + 1e3 * progress.negligible
         converged, leaving = converged | stalled & at_rounding, leaving | stalled
     leaving = leaving | is_last

@@ -21,10 +21,10 @@ _WORKING_BYTES = {"cpu": 48 * 2**20, "cuda": 2**31}
 
 @dataclass(frozen=True)
 class Solver:
-    """`tol` bounds the decrease still expected, relative to the objective."""
+    """`tol` is the accuracy of η, relative to the residuals: tol² of a smooth objective."""
 
     method: str = "auto"
-    tol: float = 1e-5
+    tol: float = 3e-3
     max_iter: int = 5000
 
     @torch.inference_mode()
@@ -95,7 +95,7 @@ class Solver:
             without = replace(problem, design=nothing)
             unpenalised = replace(fits, alpha=0 * fits.alpha, rank=torch.ones_like(fits.rank))
             start = replace(model, coef=model.coef[..., :1, :1])
-            best = Solver(tol=max(self.tol, 1e-4), max_iter=100)(without, unpenalised, start)
+            best = Solver(tol=1e-2, max_iter=100)(without, unpenalised, start)
             model.offset, model.eta = best.estimate.offset, best.estimate.eta
         return model
 

@@ -1,0 +1,82 @@
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+
+from torch_lowrank import LowRankRegressor
+from torch_lowrank.datasets import make_low_rank
+from torch_lowrank.losses import Squared
+from torch_lowrank.penalties import PENALTIES
+from torch_lowrank.solver import Covariates, Design, Fits, Problem, Solver, solve
+from torch_lowrank.solver.memory import LENGTH, Memory
+
+
+def test_memory_equals_the_bfgs_recursion():
+    size, metric = 12, torch.rand(12, dtype=torch.float64) + 0.5
+    root = torch.randn(size, size, dtype=torch.float64)
+    steps = torch.randn(LENGTH + 3, size, dtype=torch.float64)
+    changes = steps @ (root @ root.T + torch.eye(size))
+    changes[-2] *= -1  # negative curvature: this pair must be left out
+    memory = Memory.empty(steps[:1, None])
+    for step, change in zip(steps, changes, strict=True):
+        memory.push(step[None, None], change[None, None])
+
+    inverse = metric.diag() * (steps[-1] @ changes[-1]) / (changes[-1] ** 2 @ metric)
+    for step, change in zip(steps[-LENGTH:], changes[-LENGTH:], strict=True):
+        if (product := step @ change) > 0:
+            turn = torch.eye(size) - torch.outer(step, change) / product
+            inverse = turn @ inverse @ turn.T + torch.outer(step, step) / product
+    gradient = torch.randn(size, dtype=torch.float64)
+    direction = memory.direction(gradient[None, None], lambda stack: stack * metric)
+    torch.testing.assert_close(direction[0, 0], -inverse @ gradient)
+
+
+@pytest.mark.parametrize("name", PENALTIES)
+@pytest.mark.parametrize("budget", [2**26, 60_000])
+def test_a_batch_equals_its_fits_run_alone(name, budget, monkeypatch):
+    monkeypatch.setattr(solve, "_WORKING_BYTES", {"cpu": budget})
+    X, y, z, *_ = make_low_rank(150, (7, 6), correlation=0.5, n_covariates=1, dtype=float, random_state=0)
+    design, ones = Design(X, torch.float64, torch.device("cpu")), torch.ones(150, dtype=torch.float64)
+    design.prepare(ones, centre=True)
+    covariates = Covariates(torch.tensor(z), ones, intercept=True, dtype=torch.float64)
+    problem = Problem(design, covariates, Squared(), PENALTIES[name])
+    weights = (torch.rand(4, 1, 150) < 0.8).double()
+    fits = Fits(
+        torch.tensor(y).expand(4, 1, -1),
+        weights / weights.sum(2, keepdim=True),
+        torch.tensor([0.1, 0.01, 0.03, 0.1], dtype=torch.float64),
+        torch.tensor([1, 3, 2, 3]),
+    )
+    together = Solver(tol=1e-6)(problem, fits)
+    assert together.converged.all()
+    for index in range(4):
+        rows = weights[index, 0].bool().numpy()
+        options = {"penalty": name, "alpha": float(fits.alpha[index]), "tol": 1e-6}
+        alone = LowRankRegressor(int(fits.rank[index]), **options).fit(X[rows], y[rows], z=z[rows])
+        np.testing.assert_allclose(together.estimate.coef[index, 0], alone.coef_, atol=2e-3)
+        np.testing.assert_allclose(together.estimate.eta[index, 0], alone.predict(X, z=z), atol=1e-2)
+    again = Solver(tol=1e-3)(problem, fits, together.estimate)
+    np.testing.assert_allclose(again.history[:, -1], together.history[:, -1], rtol=1e-4)
+
+
+def spectra(n=150):
+    """A few smooth bumps in varying amounts: nearly of low dimension, and far from Kronecker."""
+    rng = np.random.default_rng(0)
+    bumps = [np.exp(-((np.linspace(0, 1, side) - rng.random((12, 1))) ** 2) / 0.02) for side in (300, 6)]
+    amounts = rng.normal(size=(n, 12)) * np.geomspace(10, 0.1, 12)
+    X = np.einsum("nk,ki,kj->nij", amounts, *bumps) + 0.01 * rng.normal(size=(n, 300, 6))
+    return X.astype(np.float32), amounts[:, 5] + amounts[:, 8] + 0.1 * rng.normal(size=n)
+
+
+@pytest.mark.parametrize("rank", [2, None])
+@pytest.mark.parametrize("data", ["correlated", "spectra"])
+def test_ill_conditioned_data_takes_few_passes_to_a_stationary_point(data, rank):
+    X, y = spectra() if data == "spectra" else make_low_rank(1500, (24, 20), correlation=0.95, random_state=0)[:2]
+    model = LowRankRegressor(rank, alpha=0.01).fit(X, y)
+    tight = deepcopy(model).set_params(tol=1e-7, warm_start=True).fit(X.astype(float), y)
+    assert model.n_passes_ < (150 if data == "spectra" else 50)
+    assert model.objective_history_[-1] == pytest.approx(tight.objective_history_[-1], rel=1e-3)
+    gradient = np.tensordot(tight.predict(X.astype(float)) - y, X, 1) / len(y) + 0.01 * tight.coef_
+    assert abs(tight.row_profiles_.T @ gradient).max() < 1e-4
+    assert abs(gradient @ tight.column_profiles_).max() < 1e-4
