@@ -5,7 +5,13 @@ from scipy import special
 
 from torch_lowrank import LowRankBilinearLayer, losses, penalties
 
-LOSSES = [losses.Squared(), losses.Huber(0.7), losses.Poisson(), losses.Logistic(), losses.Softmax()]
+LOSSES = [
+    losses.Squared(),
+    losses.Huber(0.7),
+    losses.Poisson(),
+    losses.Logistic(),
+    losses.Softmax(),
+]
 PENALTIES = [*penalties.PENALTIES.values(), penalties.L1() + 2 * penalties.TotalVariation()]
 
 

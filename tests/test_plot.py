@@ -33,7 +33,9 @@ def test_coefficient_map(fitted):
 def test_components(fitted):
     model, _ = fitted
     spectrum, rows, columns = drawn(plot.components(model, output=2))
-    np.testing.assert_array_equal([bar.get_height() for bar in spectrum.patches], model.singular_values_[2])
+    np.testing.assert_array_equal(
+        [bar.get_height() for bar in spectrum.patches], model.singular_values_[2]
+    )
     np.testing.assert_array_equal(rows.lines[0].get_ydata(), model.row_profiles_[2, :, 0])
     np.testing.assert_array_equal(columns.lines[1].get_ydata(), model.column_profiles_[2, :, 1])
 

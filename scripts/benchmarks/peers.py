@@ -62,8 +62,8 @@ class Race:
 
 def spectral_start(workload: Workload) -> tuple[Tensor, Tensor, Tensor]:
     """U, σ, V of the truncated gradient at 0, scaled by a Newton step."""
-    X = torch.from_numpy(workload.flat)
-    residual = torch.from_numpy(workload.residual(np.zeros_like(workload.y)))
+    X, y = workload.tensors
+    residual = (0.5 * workload.logistic - y) / len(y)
     U, values, Vt = torch.linalg.svd(-(residual @ X).view(workload.X.shape[1:]), False)
     U, values, V = U[:, : workload.rank], values[: workload.rank], Vt[: workload.rank].T
     eta, square = X @ (U * values @ V.T).flatten(), values @ values
@@ -73,13 +73,14 @@ def spectral_start(workload: Workload) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _torch_loss(workload: Workload, coef: Tensor) -> Tensor:
-    eta, y = torch.from_numpy(workload.flat) @ coef.flatten(), torch.from_numpy(workload.y)
+    X, y = workload.tensors
+    eta = X @ coef.flatten()
     if workload.logistic:
         return F.binary_cross_entropy_with_logits(eta, y)
     return F.mse_loss(eta, y) / 2
 
 
-def lbfgs(workload: Workload, race: Race) -> NDArray:
+def lbfgs(workload: Workload, race: Race) -> None:
     """`torch.optim.LBFGS` on U Vᵀ. `l1` and `tv` are smoothed, and sharpened stage by stage."""
     U, values, V = spectral_start(workload)
     left, right = ((factor * values.sqrt()).contiguous().requires_grad_() for factor in (U, V))
@@ -108,7 +109,6 @@ def lbfgs(workload: Workload, race: Race) -> NDArray:
             tolerance_grad=0,
             tolerance_change=1e-10 + 1e-3 * width,
         ).step(closure)
-    return (left @ right.T).detach().numpy()
 
 
 def pymanopt_cg(workload: Workload, race: Race) -> None:
@@ -154,7 +154,7 @@ def pymanopt_cg(workload: Workload, race: Race) -> None:
 
 
 def tensorly_cp(workload: Workload, race: Race) -> None:
-    """`CPRegressor` has no callback, so each count of sweeps gets a run, and a clock, of its own."""
+    """`CPRegressor` has no callback, so each count of sweeps is run and timed afresh."""
     for sweeps in (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 30, 50):
         options = {"tol": 0, "reg_W": 1e-6, "n_iter_max": sweeps, "random_state": 0, "verbose": 0}
         start = time.perf_counter()
@@ -189,7 +189,7 @@ def geoopt_stiefel(workload: Workload, race: Race) -> None:
 
 
 def peers_for(workload: Workload) -> dict[str, Callable[[Workload, Race], object]]:
-    if workload.penalty != "ridge":
+    if workload.penalty != "ridge" or workload.device != "cpu":
         return {"L-BFGS": lbfgs}
     peers = {"L-BFGS": lbfgs, "pymanopt": pymanopt_cg, "geoopt": geoopt_stiefel}
     return peers | ({} if workload.logistic or workload.alpha else {"TensorLy": tensorly_cp})

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy.special import expit
+from torch import Tensor
 
 from torch_lowrank.datasets import make_low_rank, make_shape, simulate
 
@@ -23,10 +26,16 @@ class Workload:
     alpha: float = 0.0
     penalty: str = "ridge"
     logistic: bool = False
+    device: str = "cpu"
 
     def __post_init__(self) -> None:
         self.y = self.y.astype(np.float32)
         self.flat = self.X.reshape(len(self.X), -1)
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, Tensor]:
+        """X (n, m·q) and y on the device."""
+        return torch.from_numpy(self.flat).to(self.device), torch.from_numpy(self.y).to(self.device)
 
     def loss(self, eta: NDArray) -> float:
         eta = eta.astype(np.float64)

@@ -33,7 +33,9 @@ def test_ridge(data, solver, fit_intercept, device):
 @pytest.mark.parametrize("solver", SOLVERS)
 @pytest.mark.parametrize(("tol", "atol"), [(1e-8, 1e-4), (3e-3, 1e-2)])
 def test_lasso(data, solver, tol, atol):
-    ours = LowRankRegressor(None, penalty="l1", alpha=0.15, solver=solver, tol=tol).fit(data.X, data.y)
+    ours = LowRankRegressor(None, penalty="l1", alpha=0.15, solver=solver, tol=tol).fit(
+        data.X, data.y
+    )
     theirs = linear_model.Lasso(0.15, tol=1e-12).fit(data.X.reshape(200, -1), data.y)
     assert_same_model(ours, theirs, atol)
     assert 0 < ours.support_.sum() < 30
@@ -42,7 +44,9 @@ def test_lasso(data, solver, tol, atol):
 
 
 def test_elastic_net(data):
-    ours = LowRankRegressor(penalty=0.3 * L1() + 0.7 * Ridge(), alpha=0.2, **EXACT).fit(data.X, data.y)
+    ours = LowRankRegressor(penalty=0.3 * L1() + 0.7 * Ridge(), alpha=0.2, **EXACT).fit(
+        data.X, data.y
+    )
     theirs = linear_model.ElasticNet(0.2, l1_ratio=0.3, tol=1e-12)
     assert_same_model(ours, theirs.fit(data.X.reshape(200, -1), data.y))
 
@@ -52,8 +56,12 @@ def test_elastic_net(data):
 @pytest.mark.parametrize("class_weight", [None, "balanced"])
 def test_logistic_regression(data, solver, n_classes, class_weight):
     y = np.digitize(data.y, [1, 2, 3][: n_classes - 1])
-    ours = LowRankClassifier(alpha=0.05, solver=solver, class_weight=class_weight, **EXACT).fit(data.X, y)
-    theirs = linear_model.LogisticRegression(C=1 / (0.05 * 200), tol=1e-10, class_weight=class_weight)
+    ours = LowRankClassifier(alpha=0.05, solver=solver, class_weight=class_weight, **EXACT).fit(
+        data.X, y
+    )
+    theirs = linear_model.LogisticRegression(
+        C=1 / (0.05 * 200), tol=1e-10, class_weight=class_weight
+    )
     table = data.X.reshape(200, -1)
     assert_same_model(ours, theirs.fit(table, y), 3e-4)
     np.testing.assert_allclose(ours.predict_proba(data.X), theirs.predict_proba(table), atol=1e-4)
@@ -65,14 +73,18 @@ def test_poisson(data, level):
     ours = LowRankRegressor(loss="poisson", alpha=0.1, **EXACT).fit(data.X, y)
     theirs = linear_model.PoissonRegressor(alpha=0.1, solver="newton-cholesky", tol=1e-10)
     assert_same_model(ours, theirs.fit(data.X.reshape(200, -1), y))
-    np.testing.assert_allclose(ours.predict(data.X), theirs.predict(data.X.reshape(200, -1)), rtol=1e-3)
+    np.testing.assert_allclose(
+        ours.predict(data.X), theirs.predict(data.X.reshape(200, -1)), rtol=1e-3
+    )
 
 
 def test_several_responses_in_different_units(data):
     y = np.c_[1e4 * data.y, 1e-4 * data.y[::-1]]
     ours = LowRankRegressor(None, alpha=0.1).fit(data.X, y)
     theirs = linear_model.Ridge(20).fit(data.X.reshape(200, -1), y)
-    np.testing.assert_allclose(ours.coef_.reshape(2, -1) / y.std(0)[:, None], theirs.coef_ / y.std(0)[:, None], atol=1e-3)
+    np.testing.assert_allclose(
+        ours.coef_.reshape(2, -1) / y.std(0)[:, None], theirs.coef_ / y.std(0)[:, None], atol=1e-3
+    )
 
 
 class LogCosh(Loss):
@@ -139,8 +151,15 @@ def test_solvers_agree_and_steepest_descent_never_rises(seed):
     shape, rank = tuple(rng.integers(3, 10, 2)), int(rng.integers(1, 3))
     kind, response = [(LowRankRegressor, "continuous"), (LowRankClassifier, "binary")][seed % 2]
     X, y, z, *_ = make_low_rank(
-        400, shape, rank=rank, singular_values=(3, 2), response=response, n_covariates=seed % 3,
-        correlation=rng.uniform(0, 0.6), dtype=[np.float32, np.float64][seed // 6], random_state=rng,
+        400,
+        shape,
+        rank=rank,
+        singular_values=(3, 2),
+        response=response,
+        n_covariates=seed % 3,
+        correlation=rng.uniform(0, 0.6),
+        dtype=[np.float32, np.float64][seed // 6],
+        random_state=rng,
     )
     options = {"penalty": ["ridge", "l1", "tv"][seed // 2 % 3], "alpha": 0.005}
     auto, steepest = (kind(rank, solver=name, **options).fit(X, y, z=z) for name in SOLVERS)

@@ -9,20 +9,34 @@ from sklearn.model_selection import (
     cross_val_score,
 )
 
-from torch_lowrank import LowRankClassifier, LowRankClassifierCV, LowRankRegressor, LowRankRegressorCV
+from torch_lowrank import (
+    LowRankClassifier,
+    LowRankClassifierCV,
+    LowRankRegressor,
+    LowRankRegressorCV,
+)
 from torch_lowrank.datasets import make_low_rank, make_shape, simulate
 
 RIDGE = {"penalties": ["ridge"], "ranks": [1, 2, None], "alphas": [1, 0.1, 0.03]}
 
 
-@pytest.mark.parametrize("cv", [KFold(4, shuffle=True, random_state=0), TimeSeriesSplit(2), 3], ids=repr)
+@pytest.mark.parametrize(
+    "cv", [KFold(4, shuffle=True, random_state=0), TimeSeriesSplit(2), 3], ids=repr
+)
 @pytest.mark.parametrize("scoring", [None, "r2", "neg_log_loss", "roc_auc"])
 def test_scores_equal_a_grid_search(data, cv, scoring):
     is_regression = scoring in (None, "r2")
-    kinds = (LowRankRegressorCV, LowRankRegressor) if is_regression else (LowRankClassifierCV, LowRankClassifier)
+    kinds = (
+        (LowRankRegressorCV, LowRankRegressor)
+        if is_regression
+        else (LowRankClassifierCV, LowRankClassifier)
+    )
     y = data.y + 10 if is_regression else np.where(data.y > 0, "yes", "no")
     ours = kinds[0](cv=cv, scoring=scoring, prune=False, **RIDGE).fit(data.X, y).cv_results_
-    grid = [{"rank": [r], "alpha": [a]} for r, a in zip(ours["param_rank"], ours["param_alpha"], strict=True)]
+    grid = [
+        {"rank": [r], "alpha": [a]}
+        for r, a in zip(ours["param_rank"], ours["param_alpha"], strict=True)
+    ]
     theirs = GridSearchCV(kinds[1](), grid, cv=cv, scoring=scoring or "neg_mean_squared_error")
     expected = theirs.fit(data.X, y).cv_results_["mean_test_score"]
     assert len(expected) == 9
@@ -61,9 +75,16 @@ def test_leave_one_out_and_weights(data):
     weights = np.arange(40) % 3
     options = {"penalties": ["ridge"], "ranks": [None], "alphas": [0.5], "cv": LeaveOneOut()}
     X, y = data.X[:40], data.y[:40]
-    score = LowRankRegressorCV(**options).fit(X, y, sample_weight=weights).cv_results_["mean_test_score"]
+    score = (
+        LowRankRegressorCV(**options)
+        .fit(X, y, sample_weight=weights)
+        .cv_results_["mean_test_score"]
+    )
     errors = [
-        LowRankRegressor(None, alpha=0.5).fit(X, y, sample_weight=weights * (np.arange(40) != i)).predict(X)[i] - y[i]
+        LowRankRegressor(None, alpha=0.5)
+        .fit(X, y, sample_weight=weights * (np.arange(40) != i))
+        .predict(X)[i]
+        - y[i]
         for i in np.flatnonzero(weights)
     ]
     assert -score[0] == pytest.approx(np.mean(np.square(errors)), rel=0.02)
@@ -71,7 +92,9 @@ def test_leave_one_out_and_weights(data):
 
 def test_it_finds_the_rank_and_pruning_does_not_change_the_choice():
     X, y, *_ = make_low_rank(500, (16, 14), rank=3, random_state=0)
-    pruned, whole = (LowRankRegressorCV(penalties=["ridge"], prune=p).fit(X, y) for p in (True, False))
+    pruned, whole = (
+        LowRankRegressorCV(penalties=["ridge"], prune=p).fit(X, y) for p in (True, False)
+    )
     assert pruned.rank_ == whole.rank_ == 3
     assert len(pruned.cv_results_["param_rank"]) < 0.8 * len(whole.cv_results_["param_rank"])
     best = [model.cv_results_["mean_test_score"].max() for model in (pruned, whole)]
@@ -80,7 +103,10 @@ def test_it_finds_the_rank_and_pruning_does_not_change_the_choice():
 
 def test_one_standard_error_rule_prefers_a_simpler_model(data):
     options = {"penalties": ["ridge"], "ranks": [2, 3]}
-    best, simple = (LowRankRegressorCV(one_standard_error=o, **options).fit(data.X, data.y) for o in (False, True))
+    best, simple = (
+        LowRankRegressorCV(one_standard_error=o, **options).fit(data.X, data.y)
+        for o in (False, True)
+    )
     assert simple.rank_ <= best.rank_ and simple.alpha_ > best.alpha_
 
 
@@ -96,7 +122,10 @@ def test_it_recovers_a_sparse_matrix_that_four_fifths_of_the_data_cannot():
     coef = rng.binomial(1, 0.14, (64, 5)) @ rng.binomial(1, 0.14, (5, 64))
     X, y, *_ = simulate(coef, 500, random_state=0)
     errors = [
-        np.linalg.norm(LowRankRegressorCV(ranks=[2, 3, 4, 5, 7], penalties=["l1"], cv=cv).fit(X, y).coef_ - coef)
+        np.linalg.norm(
+            LowRankRegressorCV(ranks=[2, 3, 4, 5, 7], penalties=["l1"], cv=cv).fit(X, y).coef_
+            - coef
+        )
         for cv in (5, KFold(5))  # a splitter of the user's own gets no second look
     ]
     assert errors[0] < 2 < errors[1]
@@ -104,7 +133,9 @@ def test_it_recovers_a_sparse_matrix_that_four_fifths_of_the_data_cannot():
 
 @pytest.mark.parametrize("case", ["poisson", "responses", "classes"])
 def test_other_responses(case):
-    X, counts, _, coef, _ = make_low_rank(900, (6, 6), rank=1, singular_values=(1, 1), response="count", random_state=0)
+    X, counts, _, coef, _ = make_low_rank(
+        900, (6, 6), rank=1, singular_values=(1, 1), response="count", random_state=0
+    )
     eta = np.tensordot(X, coef)
     model, y = {
         "poisson": (LowRankRegressorCV(loss="poisson"), counts),

@@ -4,7 +4,12 @@ import numpy as np
 import pytest
 from sklearn.exceptions import ConvergenceWarning
 
-from torch_lowrank import LowRankClassifier, LowRankClassifierCV, LowRankRegressor, LowRankRegressorCV
+from torch_lowrank import (
+    LowRankClassifier,
+    LowRankClassifierCV,
+    LowRankRegressor,
+    LowRankRegressorCV,
+)
 from torch_lowrank.datasets import make_low_rank
 
 pytestmark = pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
@@ -35,7 +40,9 @@ def test_automatic_alpha_is_nearly_the_best(noise):
     X, y, *_ = make_low_rank(2400, (16, 16), noise=noise, correlation=0.6, random_state=0)
 
     def error(alpha):
-        return np.mean((LowRankRegressor(alpha=alpha).fit(X[:400], y[:400]).predict(X[400:]) - y[400:]) ** 2)
+        return np.mean(
+            (LowRankRegressor(alpha=alpha).fit(X[:400], y[:400]).predict(X[400:]) - y[400:]) ** 2
+        )
 
     assert error("auto") < 1.1 * min(map(error, np.geomspace(1e-4, 10, 11)))
 
@@ -72,7 +79,9 @@ def test_constant_x_or_y(data, penalty, dtype):
     X = data.X.astype(dtype)
     for model in LowRankRegressor(penalty=penalty), LowRankRegressorCV(penalties=[penalty]):
         np.testing.assert_allclose(model.fit(X, np.full(200, 0.7)).predict(X), 0.7, atol=1e-6)
-        np.testing.assert_allclose(model.fit(0 * X + 0.3, data.y).predict(X), data.y.mean(), atol=1e-4)
+        np.testing.assert_allclose(
+            model.fit(0 * X + 0.3, data.y).predict(X), data.y.mean(), atol=1e-4
+        )
 
 
 def test_constant_and_duplicated_covariates(data):

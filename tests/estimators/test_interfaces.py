@@ -16,7 +16,9 @@ from torch_lowrank import (
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("kind", [LowRankRegressor, LowRankClassifier, LowRankRegressorCV, LowRankClassifierCV])
+@pytest.mark.parametrize(
+    "kind", [LowRankRegressor, LowRankClassifier, LowRankRegressorCV, LowRankClassifierCV]
+)
 def test_scikit_learn_checks(kind):
     options = {"penalties": ["ridge"], "cv": 3} if kind.__name__.endswith("CV") else {}
     results = check_estimator(kind(matrix_shape=(-1, 1), tol=1e-10, **options), on_fail=None)
@@ -26,7 +28,9 @@ def test_scikit_learn_checks(kind):
 
 def test_pipeline_grid_search_and_joblib(data):
     table = pack(data.X, data.z)
-    pipeline = make_pipeline(StandardScaler(), LowRankRegressor(matrix_shape=(6, 5), n_covariates=2))
+    pipeline = make_pipeline(
+        StandardScaler(), LowRankRegressor(matrix_shape=(6, 5), n_covariates=2)
+    )
     search = GridSearchCV(pipeline, {"lowrankregressor__rank": [1, 2]}).fit(table, data.y)
     assert search.best_params_ == {"lowrankregressor__rank": 2}
 
@@ -40,7 +44,9 @@ def test_to_layer_keeps_the_predictor_and_trains(data, cuts):
     model = LowRankClassifier(2).fit(data.X + 3, np.digitize(data.y, cuts), z=data.z)
     layer = model.to_layer()
     eta = layer(torch.tensor(data.X + 3), torch.tensor(data.z))
-    np.testing.assert_allclose(eta.detach().squeeze(), model.decision_function(data.X + 3, z=data.z), atol=1e-9)
+    np.testing.assert_allclose(
+        eta.detach().squeeze(), model.decision_function(data.X + 3, z=data.z), atol=1e-9
+    )
     eta.sum().backward()
     assert layer.factors.grad.any()
 
@@ -66,7 +72,9 @@ def test_profiles_rebuild_the_coefficients(data, outputs):
     model = LowRankRegressor(2).fit(data.X, np.c_[data.y, data.y[::-1]] if outputs else data.y)
     U, values, V = model.row_profiles_, model.singular_values_, model.column_profiles_
     assert (U.shape, values.shape, V.shape) == ((*outputs, 6, 2), (*outputs, 2), (*outputs, 5, 2))
-    np.testing.assert_allclose(np.einsum("...ir,...r,...jr->...ij", U, values, V), model.coef_, atol=1e-10)
+    np.testing.assert_allclose(
+        np.einsum("...ir,...r,...jr->...ij", U, values, V), model.coef_, atol=1e-10
+    )
 
 
 def test_activation_pattern_finds_the_signal_where_the_weights_do_not():
@@ -77,4 +85,6 @@ def test_activation_pattern_finds_the_signal_where_the_weights_do_not():
     model = LowRankRegressor().fit(X, signal)
     pattern = model.activation_pattern(X)
     assert (abs(model.coef_).argmax(), abs(pattern).argmax()) == (2, 0)
-    np.testing.assert_allclose(pattern.ravel(), np.cov(pack(X).T, model.predict(X))[-1, :-1], atol=1e-10)
+    np.testing.assert_allclose(
+        pattern.ravel(), np.cov(pack(X).T, model.predict(X))[-1, :-1], atol=1e-10
+    )

@@ -27,7 +27,9 @@ def test_offsets_move_only_the_intercept(data, name, block_bytes, monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(("x_unit", "z_unit", "y_unit"), [(1e-12, 1e6, 1), (1e6, 1e-6, 1e5), (1, 1, 1e-9)])
+@pytest.mark.parametrize(
+    ("x_unit", "z_unit", "y_unit"), [(1e-12, 1e6, 1), (1e6, 1e-6, 1e5), (1, 1, 1e-9)]
+)
 def test_units_do_not_matter(data, name, x_unit, z_unit, y_unit):
     X, y, z = data.X.astype(np.float32), data.y, data.z
     expected = MODELS[name]().fit(X, y, z=z).predict(X, z=z)
@@ -49,7 +51,9 @@ def test_integer_weights_are_repeats_and_zero_weights_drop_rows(data, options):
     X, y, z = (np.repeat(part, weights, axis=0) for part in data[:3])
     repeated = LowRankRegressor(2, tol=1e-6, **options).fit(X, y, z=z)
     spoilt = np.where(weights == 0, 1e6, data.y)
-    weighted = LowRankRegressor(2, tol=1e-6, **options).fit(data.X, spoilt, z=data.z, sample_weight=weights)
+    weighted = LowRankRegressor(2, tol=1e-6, **options).fit(
+        data.X, spoilt, z=data.z, sample_weight=weights
+    )
     assert weighted.alpha_ == pytest.approx(repeated.alpha_, rel=1e-2)
     np.testing.assert_allclose(weighted.predict(X, z=z), repeated.predict(X, z=z), atol=1e-2)
 
@@ -90,12 +94,19 @@ def test_forms_of_x(data, form):
     X = (20 * data.X + 128).round().astype(np.float32)
     expected = LowRankRegressor(2).fit(X, data.y).predict(X)
     given = FORMS[form](X)
-    np.testing.assert_allclose(LowRankRegressor(2).fit(given, data.y).predict(given), expected, atol=5e-3)
+    np.testing.assert_allclose(
+        LowRankRegressor(2).fit(given, data.y).predict(given), expected, atol=5e-3
+    )
 
 
 def test_inputs_are_not_modified_and_the_type_is_kept(data):
     for dtype in np.float32, np.float64:
-        given = [(data.X + 1000).astype(dtype), data.y.copy(), data.z.copy(), np.linspace(1, 2, 200)]
+        given = [
+            (data.X + 1000).astype(dtype),
+            data.y.copy(),
+            data.z.copy(),
+            np.linspace(1, 2, 200),
+        ]
         copies = [part.copy() for part in given]
         model = LowRankRegressor().fit(*given[:2], z=given[2], sample_weight=given[3])
         model.predict(given[0], z=given[2])
@@ -105,7 +116,8 @@ def test_inputs_are_not_modified_and_the_type_is_kept(data):
 
 def test_forms_of_y(data):
     flat, column, wide = (
-        LowRankRegressor(alpha=0.1).fit(data.X, y) for y in (data.y, data.y[:, None], np.c_[data.y, -data.y])
+        LowRankRegressor(alpha=0.1).fit(data.X, y)
+        for y in (data.y, data.y[:, None], np.c_[data.y, -data.y])
     )
     assert (flat.coef_.shape, column.coef_.shape, wide.coef_.shape) == ((6, 5), (6, 5), (2, 6, 5))
     expected = flat.predict(data.X)
@@ -140,7 +152,9 @@ def test_pack_does_not_round_z():
 
 
 @pytest.mark.parametrize("solver", ["auto", "steepest"])
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
 def test_global_state_is_neither_used_nor_changed(data, solver, mode):
     X = data.X.astype(np.float32)
 

@@ -22,12 +22,19 @@ def prepared(X, device="cpu", centre=True):
 @pytest.mark.parametrize("dtype", ["f4", "f2", "u1", ">f4"])
 @pytest.mark.parametrize("n_fits", [1, 5])
 @pytest.mark.parametrize("threads", [1, 3])
-def test_products_equal_the_dense_ones(blocks, dtype, n_fits, threads, device, monkeypatch, tmp_path):
+def test_products_equal_the_dense_ones(
+    blocks, dtype, n_fits, threads, device, monkeypatch, tmp_path
+):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    np.save(tmp_path / "X.npy", np.random.default_rng(0).integers(200, size=(101, 6, 5)).astype(dtype))
+    np.save(
+        tmp_path / "X.npy", np.random.default_rng(0).integers(200, size=(101, 6, 5)).astype(dtype)
+    )
     X = np.load(tmp_path / "X.npy", mmap_mode="r")
     centred = torch.tensor(X - X.mean(0, dtype=float), dtype=torch.float32, device=device)
-    coef, base = torch.randn(n_fits, 2, 6, 5, device=device), torch.randn(n_fits, 2, 101, device=device)
+    coef, base = (
+        torch.randn(n_fits, 2, 6, 5, device=device),
+        torch.randn(n_fits, 2, 101, device=device),
+    )
     scales = torch.linspace(0, 1e-2, 101, device=device)
 
     operator = prepared(X, device)

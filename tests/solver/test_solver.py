@@ -36,8 +36,13 @@ def test_memory_equals_the_bfgs_recursion():
 @pytest.mark.parametrize("budget", [2**26, 60_000])
 def test_a_batch_equals_its_fits_run_alone(name, budget, monkeypatch):
     monkeypatch.setattr(solve, "_WORKING_BYTES", {"cpu": budget})
-    X, y, z, *_ = make_low_rank(150, (7, 6), correlation=0.5, n_covariates=1, dtype=float, random_state=0)
-    design, ones = Design(X, torch.float64, torch.device("cpu")), torch.ones(150, dtype=torch.float64)
+    X, y, z, *_ = make_low_rank(
+        150, (7, 6), correlation=0.5, n_covariates=1, dtype=float, random_state=0
+    )
+    design, ones = (
+        Design(X, torch.float64, torch.device("cpu")),
+        torch.ones(150, dtype=torch.float64),
+    )
     design.prepare(ones, centre=True)
     covariates = Covariates(torch.tensor(z), ones, intercept=True, dtype=torch.float64)
     problem = Problem(design, covariates, Squared(), PENALTIES[name])
@@ -55,7 +60,9 @@ def test_a_batch_equals_its_fits_run_alone(name, budget, monkeypatch):
         options = {"penalty": name, "alpha": float(fits.alpha[index]), "tol": 1e-6}
         alone = LowRankRegressor(int(fits.rank[index]), **options).fit(X[rows], y[rows], z=z[rows])
         np.testing.assert_allclose(together.estimate.coef[index, 0], alone.coef_, atol=2e-3)
-        np.testing.assert_allclose(together.estimate.eta[index, 0], alone.predict(X, z=z), atol=1e-2)
+        np.testing.assert_allclose(
+            together.estimate.eta[index, 0], alone.predict(X, z=z), atol=1e-2
+        )
     again = Solver(tol=1e-3)(problem, fits, together.estimate)
     np.testing.assert_allclose(again.history[:, -1], together.history[:, -1], rtol=1e-4)
 
@@ -63,7 +70,9 @@ def test_a_batch_equals_its_fits_run_alone(name, budget, monkeypatch):
 def spectra(n=150):
     """A few smooth bumps in varying amounts: nearly of low dimension, and far from Kronecker."""
     rng = np.random.default_rng(0)
-    bumps = [np.exp(-((np.linspace(0, 1, side) - rng.random((12, 1))) ** 2) / 0.02) for side in (300, 6)]
+    bumps = [
+        np.exp(-((np.linspace(0, 1, side) - rng.random((12, 1))) ** 2) / 0.02) for side in (300, 6)
+    ]
     amounts = rng.normal(size=(n, 12)) * np.geomspace(10, 0.1, 12)
     X = np.einsum("nk,ki,kj->nij", amounts, *bumps) + 0.01 * rng.normal(size=(n, 300, 6))
     return X.astype(np.float32), amounts[:, 5] + amounts[:, 8] + 0.1 * rng.normal(size=n)
@@ -72,7 +81,11 @@ def spectra(n=150):
 @pytest.mark.parametrize("rank", [2, None])
 @pytest.mark.parametrize("data", ["correlated", "spectra"])
 def test_ill_conditioned_data_takes_few_passes_to_a_stationary_point(data, rank):
-    X, y = spectra() if data == "spectra" else make_low_rank(1500, (24, 20), correlation=0.95, random_state=0)[:2]
+    X, y = (
+        spectra()
+        if data == "spectra"
+        else make_low_rank(1500, (24, 20), correlation=0.95, random_state=0)[:2]
+    )
     model = LowRankRegressor(rank, alpha=0.01).fit(X, y)
     tight = deepcopy(model).set_params(tol=1e-7, warm_start=True).fit(X.astype(float), y)
     assert model.n_passes_ < (150 if data == "spectra" else 50)

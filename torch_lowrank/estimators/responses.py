@@ -79,7 +79,8 @@ class Classification(ClassifierMixin, LowRankModel):
     def _encode(self, y: Any, weights: NDArray) -> Response:
         y = column_or_1d(check_array(y, dtype=None, ensure_2d=False, input_name="y"), warn=True)
         inputs.check_length("y", y, len(weights))
-        check_classification_targets(y)
+        if y.dtype.kind not in "biuU":  # these hold labels for certain
+            check_classification_targets(y)
         counted = weights > 0
         classes = np.unique(y[counted])
         if len(classes) < 2:

@@ -79,7 +79,9 @@ class LongCosines(Spectrum):
     """A long, uncorrelated side in the Laplacian's eigenbasis, reached by an FFT of its mirror."""
 
     def function(self, of: Callable[..., Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
-        angles = torch.linspace(0, torch.pi / 2, self.size + 1, dtype=like.dtype, device=like.device)
+        angles = torch.linspace(
+            0, torch.pi / 2, self.size + 1, dtype=like.dtype, device=like.device
+        )
         gains = of(torch.ones_like(angles), 4 * angles.sin().square())
 
         def filtered(rows: Tensor) -> Tensor:
@@ -115,9 +117,8 @@ class Covariance:
         total = torch.linalg.vector_norm(samples, dim=-1).double().square().sum().item()
         if not total > 0:
             return cls(1.0, Spectrum(m), Spectrum(q), samples.new_empty(0))
-        unit = samples / total**0.5
-        rows = _spectrum(unit.mT.reshape(count * q, m), m <= q, denoise)
-        columns = _spectrum(unit.view(count * m, q), q <= m, denoise)
+        rows = _spectrum(samples.mT.reshape(count * q, m), total, m <= q, denoise)
+        columns = _spectrum(samples.view(count * m, q), total, q <= m, denoise)
         return cls(total / (m * q), rows, columns, samples.new_empty(0))
 
     @property
@@ -156,20 +157,21 @@ class Covariance:
         return replace(self, spikes=spikes.view(-1, *samples.shape[1:]), remainder=remainder)
 
 
-def _spectrum(lines: Tensor, is_shorter: bool, denoise: bool) -> Spectrum:
-    """The spectrum of linesᵀ lines, whose trace is 1."""
+def _spectrum(lines: Tensor, total: float, is_shorter: bool, denoise: bool) -> Spectrum:
+    """The spectrum of linesᵀ lines, whose trace is `total`."""
     count, size = lines.shape
     # By Marchenko and Pastur, white lines give eigenvalues of variance `noise`, all below `edge`.
     noise = size / count if denoise else 0.0
     edge = 1.3 * (1 + noise**0.5) ** 2
     floor = 100 * torch.finfo(lines.dtype).eps
     if size <= _LONG_SIDE or is_shorter:
-        gram = lines.T @ lines * size
+        gram = lines.T @ lines * (size / total)
         if denoise and gram.square().sum() / size - 1 < 1.5 * noise + 0.02:
             return Spectrum(size)
         values, basis = torch.linalg.eigh(gram)
         return Spectrum(size, basis, values.clamp(min=floor))
 
+    lines = lines / total**0.5
     generator = torch.Generator().manual_seed(0)
     probe = torch.randn(size, _LEADING, generator=generator, dtype=lines.dtype).to(lines.device)
     basis = torch.linalg.qr(((lines @ probe).T @ lines).T).Q

@@ -60,7 +60,9 @@ class Design:
     def remove_large_offset(self) -> None:
         """Subtract one sample from X as it is read, if their common level drowns the variation."""
         rows, shares = self._subsample(8)
-        rough = rows[shares.argmax()]  # unlike a mean, a sample leaves exact zeros where X is constant
+        rough = rows[
+            shares.argmax()
+        ]  # unlike a mean, a sample leaves exact zeros where X is constant
         if rough.abs().max() > _LARGE_OFFSET * (rows - rough).square().mean().sqrt():
             self._shift = rough
             self._origin += rough.flatten()
@@ -113,15 +115,15 @@ class Design:
     @cached_property
     def covariance(self) -> Covariance:
         """The covariance that preconditions: a first look, and a closer one if X is correlated."""
-        one_pass = 2 * self.n_samples // sum(self.shape)  # the samples that cost about a pass
-        covariance = Covariance.estimate(self.centred_sample(max(32, one_pass)), denoise=True)
+        covariance = Covariance.estimate(self.centred_sample(32), denoise=True)
         if covariance.is_white:
             return covariance
         if covariance.may_be_spiked:
-            covariance = covariance.with_spikes(self.centred_sample(max(384, one_pass)))
+            covariance = covariance.with_spikes(self.centred_sample(384))
         if covariance.spikes is not None:
             return covariance
-        return Covariance.estimate(self.centred_sample(max(128, 6 * one_pass)), denoise=True)
+        few_passes = 6 * self.n_samples // sum(self.shape)  # the samples that cost that much
+        return Covariance.estimate(self.centred_sample(max(128, few_passes)), denoise=True)
 
     def centred_sample(self, n_rows: int) -> Tensor:
         """At most `n_rows` samples, centred and scaled by the roots of their shares of weight."""
@@ -141,7 +143,11 @@ class Design:
             marks = (torch.arange(n_rows, dtype=torch.float64) + 0.5) * (cumulative[-1] / n_rows)
             index, counts = torch.searchsorted(cumulative, marks).unique(return_counts=True)
         source = self._source
-        picked = source[index.numpy()] if isinstance(source, np.ndarray) else source[index]
+        picked = (
+            source[index.numpy()]
+            if isinstance(source, np.ndarray)
+            else source.index_select(0, index.to(source.device))
+        )
         rows = _as_tensor(picked).to(self.device, self.dtype).contiguous()
         if self._shift is not None:
             rows -= self._shift

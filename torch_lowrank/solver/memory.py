@@ -46,7 +46,7 @@ class Memory(PerFit):
         self.inverse[:, slot, slot : slot + 1] = reciprocal
         self.products[..., slot] = own
 
-    def forget(self, index: Tensor) -> None:
+    def forget(self, index: Tensor | slice) -> None:
         self.inverse[index] = 0
         self.products[index] = 0
 

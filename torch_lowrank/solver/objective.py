@@ -70,12 +70,16 @@ class Objective(PerFit):
         gradient = self.loss.gradient(self.fits.y[..., rows], eta)
         return (self.fits.weights[..., rows] * gradient).to(eta.dtype)
 
-    def sweep(self, coef: Tensor, offset: Tensor) -> tuple[Tensor, Terms]:
-        """η and the loss's terms, from one pass over X."""
-        covariates = self.problem.covariates
-        eta, residual, gradient = self.problem.design.sweep(
-            coef, covariates.apply(offset), self.residual
-        )
+    def loss_terms(
+        self, coef: Tensor, offset: Tensor, eta: Tensor | None = None
+    ) -> tuple[Tensor, Terms]:
+        """η and the loss's terms, from one pass over X. Giving η makes the pass cheaper."""
+        design, covariates = self.problem.design, self.problem.covariates
+        if eta is None:
+            eta, residual, gradient = design.sweep(coef, covariates.apply(offset), self.residual)
+        else:
+            residual = self.residual(eta)
+            gradient = design.adjoint(residual)
         return eta, Terms(self.mean_loss(eta), gradient, covariates.adjoint(residual))
 
     def penalise(self, coef: Tensor, offset: Tensor, loss: Terms) -> tuple[Terms, Tensor]:

@@ -16,6 +16,7 @@ class Progress(PerFit):
     places: Tensor  # (B,): where each fit stood in the batch at the start
     history: Tensor  # (B, iteration + 1): the true objective, above its floor
     negligible: Tensor  # (B,): a change too small to matter even if the objective reaches 0
+    blur: Tensor  # (B,): the rounding of the loss, which float64 computes at the scale of y
     round_start: Tensor  # (B,): the smoothed objective when the round began
     checked_gain: Tensor  # (B,): the decrease that was expected at the last check for a stall
     tol: float  # of the objective
@@ -33,7 +34,10 @@ class Progress(PerFit):
         tol = max(tol**2, tol / 300) if objective.norms else tol**2
         negligible = (max(30 * eps, tol) ** 2 * null_loss.abs()).clamp(min=1e-40)
         places = torch.arange(len(value), device=value.device)
-        return cls(places, value[:, None], negligible, value, value.abs(), tol, eps, not objective.norms)
+        blur, is_smooth = 1e-15 * null_loss.abs(), not objective.norms
+        return cls(
+            places, value[:, None], negligible, blur, value, value.abs(), tol, eps, is_smooth
+        )
 
     @property
     def round_length(self) -> int:
@@ -46,12 +50,16 @@ class Progress(PerFit):
         self.iteration += 1
         if self.iteration < self.round_end:
             return False
-        self.round_end += self.round_length
+        self.round_end += min(self.iteration, 16) if self.is_smooth else self.round_length
         return True
 
     def allowance(self) -> Tensor:
         """The change of the objective (B,) that `tol` allows."""
         return torch.add(self.negligible, self.history[:, -1].abs(), alpha=self.tol)
+
+    def with_rounding(self, value: Tensor) -> Tensor:
+        """The most that rounding could have raised `value` to."""
+        return torch.add(value + self.blur, value.abs(), alpha=16 * self.eps)
 
     def has_settled(self, value: Tensor) -> Tensor:
         """Whether the last eighth of the run changed little, and the smoothed `value` is true."""
@@ -66,4 +74,6 @@ class Progress(PerFit):
 
     def _is_flat(self, window: int, margin: Tensor) -> Tensor:
         low, high = self.history[:, -1 - window :].aminmax(dim=1)
-        return (high - low <= margin + 32 * self.eps * high.abs()) & (self.iteration >= window)
+        return (high <= margin + self.with_rounding(self.with_rounding(low))) & (
+            self.iteration >= window
+        )

@@ -28,16 +28,18 @@ class Iterate(PerFit):
 
 
 def minimise(
-    objective: Objective, chart: Chart, point: Tensor, null_loss: Tensor, tol: float, max_iter: int
+    objective: Objective,
+    chart: Chart,
+    point: Tensor,
+    eta: Tensor | None,
+    null_loss: Tensor,
+    tol: float,
+    max_iter: int,
 ) -> Solution:
     """Run each fit from its `point` until it converges, when it leaves the batch."""
-    current, memory = _evaluate(objective, chart, point), Memory.empty(point)
+    current, memory = _evaluate(objective, chart, point, eta), Memory.empty(point)
     progress = Progress.begin(objective, current.true_value, null_loss, tol)
-    is_curved = (
-        isinstance(chart, Factors)
-        and not objective.norms
-        and objective.problem.design.covariance.spikes is not None
-    )
+    is_curved = has_curved_valleys(objective, chart)
     gain, metric = current.value.abs(), None
     finished: list[tuple[Tensor, Solution]] = []
     while True:
@@ -66,9 +68,9 @@ def minimise(
             ahead = current.point + step
             metric = Metric(objective, chart, ahead, current.eta, gain + progress.negligible)
             path.append(metric.bend(step))
+            memory.forget(slice(None))  # older steps point out of a valley that has turned since
         trial = _evaluate(objective, chart, sum(path[1:], path[0]))
-        tolerant = current.value * (1 + 16 * progress.eps)
-        accepted = sufficient_decrease(tolerant, trial.value, -2.0, gain)
+        accepted = sufficient_decrease(progress.with_rounding(current.value), trial.value, -2, gain)
         if not accepted.all():
             index = (~accepted).nonzero()[:, 0]
             path = [term[index].nan_to_num(0, 0, 0) for term in path]
@@ -89,6 +91,12 @@ def minimise(
             progress.round_start = current.value
         if ends_round and not is_curved:
             metric = None
+
+
+def has_curved_valleys(objective: Objective, chart: Chart) -> bool:
+    """Whether a few steep directions of X bend the way of both factors. A norm hides them."""
+    is_spiked = objective.problem.design.covariance.spikes is not None
+    return is_spiked and isinstance(chart, Factors) and not objective.norms
 
 
 def _verdict(
@@ -118,9 +126,13 @@ def _solution(
     return Solution(estimate, progress.history + objective.floor[:, None], n_iter, converged)
 
 
-def _evaluate(objective: Objective, chart: Chart, point: Tensor) -> Iterate:
+def _evaluate(
+    objective: Objective, chart: Chart, point: Tensor, eta: Tensor | None = None
+) -> Iterate:
     coef = chart.coef(point)
-    return _complete(objective, chart, point, coef, *objective.sweep(coef, chart.offset(point)))
+    return _complete(
+        objective, chart, point, coef, *objective.loss_terms(coef, chart.offset(point), eta)
+    )
 
 
 def _complete(
@@ -164,7 +176,10 @@ def _search(
         failing = ~sufficient_decrease(origin.value, value, length, slope)
         if not failing.any():
             break
-    return _evaluate(objective, chart, torch.where(failing[:, None, None], origin.point, point))
+    stays = failing[:, None, None]
+    return _evaluate(
+        objective, chart, origin.point.where(stays, point), origin.eta.where(stays, eta)
+    )
 
 
 def _polynomial(coefficients: list[Tensor], at: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch_lowrank.solver.batch import Estimate, Fits, Problem, Solution, join
 from torch_lowrank.solver.charts import Dense, Factors
 from torch_lowrank.solver.design import Design
 from torch_lowrank.solver.objective import Objective
-from torch_lowrank.solver.quasi_newton import minimise
+from torch_lowrank.solver.quasi_newton import has_curved_valleys, minimise
 from torch_lowrank.solver.start import cold_factors, warm_factors
 from torch_lowrank.solver.steepest import descend
 
@@ -52,7 +52,7 @@ class Solver:
         )
 
     def _in_chunks(self, problem: Problem, fits: Fits, start: Estimate | None) -> Solution:
-        size = 1 if self.method == "steepest" else _chunk_size(problem, fits)
+        size = 1 if len(fits.y) == 1 or self.method == "steepest" else _chunk_size(problem, fits)
         if len(fits.y) <= size:
             return self._solve(problem, fits, start)
         places = torch.arange(len(fits.y), device=fits.y.device)
@@ -66,23 +66,34 @@ class Solver:
             ]
         )
 
-    def _solve(self, problem: Problem, fits: Fits, start: Estimate | None) -> Solution:
+    def _solve(
+        self, problem: Problem, fits: Fits, start: Estimate | None, eases_in: bool = True
+    ) -> Solution:
         objective, shape = Objective.of(problem, fits), problem.design.shape
+        ranks = fits.rank.tolist()
+        is_dense = min(ranks) == min(shape) and objective.nuclear is None and self.method == "auto"
+        chart = Dense(shape) if is_dense else Factors(shape, max(ranks))
+        if eases_in and not start and has_curved_valleys(objective, chart):
+            # Curved valleys hold local minima. A stronger penalty has fewer, and leads to a good one.
+            firmer = replace(fits, alpha=10 * fits.alpha)
+            start = (
+                Solver(tol=0.03, max_iter=8)._solve(problem, firmer, None, eases_in=False).estimate
+            )
         origin = start or self.null_model(problem, fits)
         null_loss = objective.mean_loss(_constant_model(problem, fits).eta)
         objective.begin(origin, null_loss)
-        ranks = fits.rank.tolist()
-        chart: Dense | Factors
-        if min(ranks) == min(shape) and objective.nuclear is None and self.method == "auto":
-            chart, coordinates = Dense(shape), origin.coef.flatten(2)
+        eta: Tensor | None = None
+        if not isinstance(chart, Factors):
+            coordinates, eta = origin.coef.flatten(2), origin.eta
+        elif start:
+            coordinates = warm_factors(objective, chart, start)
         else:
-            chart = Factors(shape, max(ranks))
-            coordinates = (warm_factors if start else cold_factors)(objective, chart, origin)
+            coordinates, eta = cold_factors(objective, chart, origin)
         point = torch.cat([coordinates, origin.offset], -1)
         if self.method == "steepest":
             coef = chart.coef(point)
             return descend(objective, coef, origin.offset, null_loss, self.tol, self.max_iter)
-        return minimise(objective, chart, point, null_loss, self.tol, self.max_iter)
+        return minimise(objective, chart, point, eta, null_loss, self.tol, self.max_iter)
 
     @torch.inference_mode()
     def null_model(self, problem: Problem, fits: Fits) -> Estimate:

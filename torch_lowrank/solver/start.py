@@ -7,14 +7,14 @@ from torch import Tensor
 
 from torch_lowrank.solver.batch import Estimate
 from torch_lowrank.solver.charts import Factors
-from torch_lowrank.solver.objective import Objective, Terms
+from torch_lowrank.solver.objective import Objective
 
 # A warm start steps only far enough to revive the components that have died.
 _WARM_LENGTH = 0.1
 
 
-def cold_factors(objective: Objective, chart: Factors, null: Estimate) -> Tensor:
-    """The spectral start (B, K, size), scaled by a Newton step, from a model with C = 0."""
+def cold_factors(objective: Objective, chart: Factors, null: Estimate) -> tuple[Tensor, Tensor]:
+    """The spectral start (B, K, size), scaled by a Newton step from the model with C = 0, and η."""
     fits, design = objective.fits, objective.problem.design
     residual = objective.residual(null.eta)
     factors = _step_and_cut(objective, chart, null, design.adjoint(residual), None)
@@ -29,13 +29,13 @@ def cold_factors(objective: Objective, chart: Factors, null: Estimate) -> Tensor
         if better.all():
             break
         length[~better] /= 2
-    return factors * length.sqrt()[..., None].to(factors.dtype)
+    length = length[..., None].to(factors.dtype)
+    return factors * length.sqrt(), null.eta + length * change.to(factors.dtype)
 
 
 def warm_factors(objective: Objective, chart: Factors, start: Estimate) -> Tensor:
     """Factors (B, K, size) near `start`, which may be of any rank."""
-    gradient = objective.problem.design.adjoint(objective.residual(start.eta))
-    loss = Terms(objective.floor, gradient, torch.zeros_like(start.offset))
+    _, loss = objective.loss_terms(start.coef, start.offset, start.eta)
     terms, _ = objective.penalise(start.coef, start.offset, loss)
     return _step_and_cut(objective, chart, start, _WARM_LENGTH * terms.coef_gradient, start.coef)
 

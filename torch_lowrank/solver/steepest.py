@@ -45,7 +45,7 @@ def descend(
         optimizer.zero_grad()
         coef, offset = point()
         with torch.inference_mode():
-            terms, _ = objective.penalise(coef, offset, objective.sweep(coef, offset)[1])
+            terms, _ = objective.penalise(coef, offset, objective.loss_terms(coef, offset)[1])
         gradients = terms.coef_gradient.clone(), terms.offset_gradient.clone()
         ((coef * gradients[0]).sum() + (offset * gradients[1]).sum()).backward()
         return terms.value[0].to(coef.dtype).clone()
