@@ -84,7 +84,7 @@ def test_gradient_through_a_layer_is_finite_at_zero(penalty, device):
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(ValueError, match="weight of a penalty.*-1"):
+    with pytest.raises(ValueError, match=r"weight of a penalty.*-1"):
         -1 * penalties.L1()
-    with pytest.raises(ValueError, match="threshold.*0"):
+    with pytest.raises(ValueError, match=r"threshold.*0"):
         losses.Huber(0)

@@ -1,4 +1,4 @@
-"""The library at work on data that needs no download: simulated shapes and scikit-learn's digits."""
+"""The library at work with no download: on simulated shapes and scikit-learn's digits."""
 
 from pathlib import Path
 

@@ -17,7 +17,7 @@ _PER_ROW = 4
 def draw_matrix(axes: Axes, matrix: NDArray, limit: float | None = None) -> AxesImage:
     """Draw a matrix in red for positive and blue for negative, from −limit to limit."""
     limit = limit or float(abs(matrix).max()) or 1.0
-    aspect = "equal" if 0.5 <= len(matrix) / matrix.shape[1] <= 2 else "auto"
+    aspect: Any = "equal" if 0.5 <= len(matrix) / matrix.shape[1] <= 2 else "auto"
     return axes.imshow(
         matrix, "RdBu_r", vmin=-limit, vmax=limit, aspect=aspect, interpolation="nearest"
     )

@@ -112,3 +112,8 @@ def nonsmooth(seed: int, scale: float) -> Iterator[Workload]:
     ]:
         label = f"n={len(data.y)} 64×64 r={rank} {penalty} {name}"
         yield Workload(label, data.X, data.y, rank, 0.03, penalty)
+
+
+def card_filling(seed: int, scale: float) -> Iterator[Workload]:
+    """10 GB of X, for a GPU."""
+    yield simulated("", round(153_000 * scale), (128, 128), 5, random_state=seed)

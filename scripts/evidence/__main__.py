@@ -86,7 +86,7 @@ def main() -> None:
     if unknown := set(arguments.studies) - set(STUDIES):
         parser.error(f"no such study: {', '.join(unknown)}")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    warnings.filterwarnings("ignore", module="sklearn")
+    warnings.filterwarnings("ignore", module="sklearn|tensorly")
     for name in arguments.studies or STUDIES:
         path = arguments.out / f"{name}.json"
         if not path.exists():

@@ -73,11 +73,11 @@ def test_bad_data_is_named_and_the_last_fit_is_kept(data, name, change, message)
 
 
 def test_responses_that_the_loss_cannot_take(data):
-    with pytest.raises(ValueError, match="one class.*'a'"):
+    with pytest.raises(ValueError, match=r"one class.*'a'"):
         LowRankClassifier().fit(data.X, ["a"] * 200)
-    with pytest.raises(ValueError, match="negative.*poisson.*-3"):
+    with pytest.raises(ValueError, match=r"negative.*poisson.*-3"):
         LowRankRegressor(loss="poisson").fit(data.X, spoilt(np.ones(200), -3))
-    with pytest.raises(ValueError, match="steepest.*nuclear"):
+    with pytest.raises(ValueError, match=r"steepest.*nuclear"):
         LowRankRegressor(penalty="nuclear", solver="steepest").fit(data.X, data.y)
 
 

@@ -138,7 +138,7 @@ def test_z_as_a_data_frame_or_packed(data):
     frame = pd.DataFrame(data.z, columns=["age", "dose"])
     model = LowRankRegressor().fit(data.X, data.y, z=frame)
     np.testing.assert_allclose(model.predict(data.X, z=frame), expected)
-    with pytest.raises(ValueError, match="columns.*dose.*age"):
+    with pytest.raises(ValueError, match=r"columns.*dose.*age"):
         model.predict(data.X, z=frame[["dose", "age"]])
     table = pack(data.X, frame)
     packed = LowRankRegressor(matrix_shape=(-1, 5), n_covariates=2).fit(table, data.y)

@@ -8,7 +8,7 @@ from torch_lowrank import LowRankRegressor
 from torch_lowrank.datasets import make_low_rank
 from torch_lowrank.losses import Squared
 from torch_lowrank.penalties import PENALTIES
-from torch_lowrank.solver import Covariates, Design, Fits, Problem, Solver, solve
+from torch_lowrank.solver import Covariates, Design, Fits, Problem, Solver
 from torch_lowrank.solver.memory import LENGTH, Memory
 
 
@@ -35,7 +35,7 @@ def test_memory_equals_the_bfgs_recursion():
 @pytest.mark.parametrize("name", PENALTIES)
 @pytest.mark.parametrize("budget", [2**26, 60_000])
 def test_a_batch_equals_its_fits_run_alone(name, budget, monkeypatch):
-    monkeypatch.setattr(solve, "_WORKING_BYTES", {"cpu": budget})
+    monkeypatch.setattr("torch_lowrank.solver.design._SPARE_BYTES", {"cpu": budget})
     X, y, z, *_ = make_low_rank(
         150, (7, 6), correlation=0.5, n_covariates=1, dtype=float, random_state=0
     )

@@ -1,4 +1,4 @@
-"""What all four estimators share: the way from data to a problem, and from a solution to a model."""
+"""What all four estimators share: from data to a problem, and from a solution to a model."""
 
 import warnings
 from abc import ABC, abstractmethod
@@ -98,7 +98,7 @@ class LowRankModel(BaseEstimator, ABC):
         return pattern.numpy(force=True).reshape(self.coef_.shape)
 
     def to_layer(self) -> "LowRankBilinearLayer":
-        """A layer with the same η, on the CPU and in the type of `coef_`, ready to train further."""
+        """A layer with the same η, on the CPU and in the type of `coef_`, ready to train."""
         from torch_lowrank.layer import LowRankBilinearLayer
 
         check_is_fitted(self)
@@ -118,7 +118,7 @@ class LowRankModel(BaseEstimator, ABC):
 
     def _keep(self, arguments: dict[str, Any]) -> None:
         """Store the constructor's arguments under their own names, as scikit-learn requires."""
-        vars(self).update({name: value for name, value in arguments.items() if name != "self"})
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
     def _solver(self, method: str = "auto") -> Solver:
         options.check_choice("solver", method, SOLVERS)
@@ -164,7 +164,7 @@ class LowRankModel(BaseEstimator, ABC):
         )
 
     def _adopt(self, task: Task, fits: Fits, solution: Solution) -> None:
-        """Take a finished fit as this model. Nothing is set before, so a failed fit loses nothing."""
+        """Take a finished fit as this model. Only here, so that a failed fit loses nothing."""
         design, estimate = task.problem.design, solution.estimate
         if not (estimate.coef.sum() + solution.history.sum()).isfinite():
             raise FloatingPointError(f"the fit overflowed {design.dtype}: rescale X or y")
@@ -178,7 +178,7 @@ class LowRankModel(BaseEstimator, ABC):
         support = estimate.coef != 0 if estimate.support is None else estimate.support
         squeeze = 0 if len(intercept) == 1 else slice(None)
 
-        vars(self).update(task.attributes)
+        self.__dict__.update(task.attributes)
         self.coef_ = estimate.coef[0, squeeze].numpy(force=True).copy()
         self.support_ = support[0, squeeze].numpy(force=True).copy()
         self.gamma_, self.intercept_ = gamma[squeeze].numpy(force=True), intercept[squeeze]
@@ -188,7 +188,7 @@ class LowRankModel(BaseEstimator, ABC):
             self.threshold_ = fits.threshold[0, :, 0].numpy(force=True)[squeeze]
         self.n_iter_, self.n_passes_ = max(int(solution.n_iter), 1), design.passes
         self.objective_history_ = solution.history[0].numpy(force=True)
-        vars(self).pop("feature_names_in_", None)
+        self.__dict__.pop("feature_names_in_", None)
         if task.table is not None:
             validate_data(self, task.table, skip_check_array=True)
         self.n_features_in_ = design.n_entries + gamma.shape[1]
@@ -197,8 +197,8 @@ class LowRankModel(BaseEstimator, ABC):
             warnings.warn(problem, ConvergenceWarning, stacklevel=3)
         elif not solution.converged:
             warnings.warn(
-                f"the fit stopped after {int(solution.n_iter)} iterations, short of tol={self.tol}: "
-                f"raise max_iter (now {self.max_iter}), tol or alpha",
+                f"the fit stopped after {int(solution.n_iter)} iterations, short of "
+                f"tol={self.tol}: raise max_iter (now {self.max_iter}), tol or alpha",
                 ConvergenceWarning,
                 stacklevel=3,
             )

@@ -1,7 +1,7 @@
 """The estimators that choose their rank, penalty and alpha by cross-validation."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import product
 from numbers import Integral
@@ -23,7 +23,6 @@ from torch_lowrank.estimators.responses import Classification, Regression
 from torch_lowrank.estimators.search import Candidate, Folds, Score, Search
 from torch_lowrank.losses import Huber, Loss, Squared
 from torch_lowrank.penalties import L1, Penalty, Ridge
-from torch_lowrank.solver import Solver
 
 _RANKS = (1, 2, 3, 4, 5, 7, 10)
 PENALTIES = ("ridge", "l1", "tv", "l1+tv")
@@ -86,7 +85,8 @@ class CrossValidated(LowRankModel):
 
     def _explore(self, search: Search, penalties: list[Penalty], y: NDArray, groups: Any) -> None:
         shape = search.task.problem.design.shape
-        batches = search.batches(self._ranks(shape))
+        ranks = self._ranks(shape)
+        batches = search.batches(ranks)
         grids = [self._alphas(search, penalty) for penalty in penalties]
         total = len(batches) * sum(map(len, grids))
         with tqdm(
@@ -100,7 +100,7 @@ class CrossValidated(LowRankModel):
                 bar.update(end - bar.n)
             # Folds of our own making would not respect the user's splitter.
             if isinstance(self.cv, Integral) and L1() in penalties and not is_classifier(self):
-                low_ranks = [rank for rank in batches[0] if rank < min(shape)]
+                low_ranks = [rank for rank in ranks if rank < min(shape)]
                 index = penalties.index(L1())
                 if low_ranks and recovery.may_recover(search, low_ranks):
                     self._look_again(search, index, low_ranks, grids[index], y, groups)
@@ -132,7 +132,8 @@ class CrossValidated(LowRankModel):
         start = recovery.recover(search, Folds(folds.train[tried], folds.test[tried]), ranks, alpha)
         if start:
             lower = alphas[alphas <= max(alpha, alphas[-1])]
-            list(search.follow(index, L1(), ranks, lower, start))
+            for batch in search.batches(ranks):
+                list(search.follow(index, L1(), batch, lower, start))
 
     def _choose(self, search: Search, penalties: list[Penalty]) -> Candidate:
         best, design = search.leader.candidate, search.task.problem.design
@@ -161,7 +162,7 @@ class CrossValidated(LowRankModel):
         if self.scoring is None:
             return None
         scorer, stand_in = check_scoring(self, self.scoring), copy.copy(self)
-        vars(stand_in).update(task.attributes, _linear_predictor=lambda eta, z: eta)
+        stand_in.__dict__.update(task.attributes, _linear_predictor=lambda eta, z: eta)
         held_out, weights = (
             (folds.test > 0).numpy(force=True),
             inputs.read_weights(sample_weight, len(y)),
@@ -194,7 +195,7 @@ def _default_score(task: Task, folds: Folds) -> Score:
 
 
 def _listed(name: str, values: Any) -> list[Any]:
-    if isinstance(values, str) or not np.iterable(values) or not len(values):
+    if isinstance(values, str) or not isinstance(values, Collection) or not len(values):
         raise ValueError(f"{name} must be a list that is not empty, got {values!r}")
     return list(values)
 

@@ -15,7 +15,8 @@ from torch_lowrank.penalties import PENALTIES, Penalty
 
 def check_number(name: str, value: Any, least: float, *, whole: bool = False) -> None:
     kind = Integral if whole else Real
-    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value < math.inf:
+    is_number = isinstance(value, kind) and not isinstance(value, bool)
+    if not (is_number and least <= value < math.inf):
         expected = "an integer" if whole else "a finite number"
         raise ValueError(f"{name} must be {expected} of at least {least}, got {value!r}")
 
@@ -29,7 +30,7 @@ def check_matrix_shape(shape: Any) -> None:
     if shape is not None and not (
         np.ndim(shape) == 1
         and len(shape) == 2
-        and all(isinstance(side, Integral) and (side > 0 or side == -1) for side in shape)
+        and all(isinstance(side, Integral) and (int(side) > 0 or side == -1) for side in shape)
         and max(shape) > 0
     ):
         raise ValueError(

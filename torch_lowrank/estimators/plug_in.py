@@ -55,7 +55,7 @@ def null_fit(problem: Problem, fits: Fits) -> tuple[Fits, Estimate]:
 
 
 def huber_threshold(residuals: Tensor, weights: Tensor) -> Tensor:
-    """1.345 robust standard deviations: (B, K, n) -> (B, K, 1). It is 95% efficient on normal noise."""
+    """1.345 robust standard deviations, 95% efficient on normal noise: (B, K, n) -> (B, K, 1)."""
     scale = 1.4826 * _median(residuals.abs(), weights)
     # Where most residuals are exactly 0, as with a response that is mostly 0, use their mean.
     mean = 1.2533 * (weights * residuals.abs()).sum(-1, keepdim=True)

@@ -6,7 +6,6 @@ ordinary folds see nothing. Folds that hold out only a few samples can, and thos
 tell a tenfold difference from chance.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -22,7 +21,7 @@ N_TRIED = 5
 _DECISIVE = 10.0  # how many times smaller the held-out loss must be
 
 
-def may_recover(search: Search, ranks: Sequence[int]) -> bool:
+def may_recover(search: Search, ranks: list[int]) -> bool:
     """Whether the highest rank has more parameters than there are samples, and X is incoherent."""
     design = search.task.problem.design
     return (
@@ -31,7 +30,7 @@ def may_recover(search: Search, ranks: Sequence[int]) -> bool:
     )
 
 
-def recover(search: Search, folds: Folds, ranks: Sequence[int], alpha: float) -> Estimate | None:
+def recover(search: Search, folds: Folds, ranks: list[int], alpha: float) -> Estimate | None:
     """An `l1` fit that beats the leader decisively on the samples that it held out, if any does.
 
     The rank climbs and then goes up and down, each fit starting from the last: dropping and

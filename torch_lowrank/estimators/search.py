@@ -32,7 +32,7 @@ class Folds(NamedTuple):
         return replace(fits, weights=(self.train / self.train.sum(1, keepdim=True))[:, None])
 
     def held_out(self, values: Tensor) -> Tensor:
-        """Each fold's mean on its held-out samples, summed over outputs: (folds, K, n) -> (folds,)."""
+        """The held-out mean of each fold, summed over outputs: (folds, K, n) -> (folds,)."""
         return (values.sum(-2) * self.test).sum(1) / self.test.sum(1)
 
 
@@ -103,12 +103,14 @@ class Search:
         return unit * top / 10 ** np.arange(0, math.log10(top) + 5, 0.5)
 
     def batches(self, ranks: Sequence[int]) -> list[list[int]]:
-        """The ranks that run together. Full rank has a chart, and so a batch, of its own."""
-        full = min(self.task.problem.design.shape)
-        groups = [
-            [rank for rank in ranks if (rank == full) == is_full] for is_full in (False, True)
-        ]
-        return [group for group in groups if group]
+        """The ranks that run together: as many as memory allows, and full rank on its own."""
+        design = self.task.problem.design
+        # A path holds two generations of C and of its multipliers, for each fold and output.
+        matrices = 8 * len(self.folds.test) * self.whole.y.shape[1]
+        size = max(design.spare_bytes // (matrices * design.n_entries * design.dtype.itemsize), 1)
+        low = [rank for rank in ranks if rank < min(design.shape)]
+        groups = [low[start : start + size] for start in range(0, len(low), size)]
+        return groups + [[rank] for rank in ranks[len(low) :]]
 
     def follow(
         self,

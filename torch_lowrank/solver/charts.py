@@ -152,8 +152,8 @@ class Factors(Chart):
     ) -> Inverse:
         """The inverse of L ↦ loss · (R B Rᵀ) L A + penalty · (R Rᵀ) L, and likewise for R.
 
-        A Laplacian adds (R Rᵀ) L Δ + (R Δ Rᵀ) L. The Gram matrices are damped by the length of the step to come, so that a component
-        smaller than that step is not thrown about.
+        A Laplacian adds (R Rᵀ) L Δ + (R Δ Rᵀ) L. The Gram matrices are damped by the length of
+        the step to come, so that a component smaller than that step is not thrown about.
         """
         left, right = self.factors(point)
         spectra = covariance.rows, covariance.columns

@@ -15,6 +15,7 @@ Samples = NDArray | Tensor
 
 _CACHED_BYTES = 2**23  # a block that is still in the CPU's cache when it is read again
 _BLOCK_BYTES = {"cpu": 2**25, "cuda": 2**30}
+_SPARE_BYTES = {"cpu": 48 * 2**20, "cuda": 2**31}
 _FEW_COLUMNS = 4  # up to here a product is bound by memory, not by arithmetic
 _MOST_LANES = 8
 _LARGE_OFFSET = 30.0  # in standard deviations; beyond it, implicit centring loses too many digits
@@ -32,6 +33,8 @@ class Design:
         self.n_entries = X.shape[1] * X.shape[2]
         self.dtype, self.device = dtype, device
         self.passes = 0
+        # What a batch of fits may hold: a fixed amount, and a share of X that leaves room for more.
+        self.spare_bytes = _SPARE_BYTES.get(device.type, _SPARE_BYTES["cpu"]) + X.nbytes // 16
         self._block_rows = self._rows_in(_BLOCK_BYTES.get(device.type, _BLOCK_BYTES["cpu"]))
         self._source = _as_tensor(X) if _is_viewable(X) else X
         self._weights = torch.ones(len(X), dtype=torch.float64)

@@ -54,8 +54,12 @@ class Progress(PerFit):
         return True
 
     def allowance(self) -> Tensor:
-        """The change of the objective (B,) that `tol` allows."""
-        return torch.add(self.negligible, self.history[:, -1].abs(), alpha=self.tol)
+        """The change of the objective (B,) that `tol` allows.
+
+        With a norm the last digits can take thousands of iterations, so it grows a little.
+        """
+        patience = 1 if self.is_smooth else 1 + self.iteration / 1000
+        return torch.add(self.negligible, self.history[:, -1].abs(), alpha=patience * self.tol)
 
     def with_rounding(self, value: Tensor) -> Tensor:
         """The most that rounding could have raised `value` to."""

@@ -16,7 +16,6 @@ from torch_lowrank.solver.start import cold_factors, warm_factors
 from torch_lowrank.solver.steepest import descend
 
 SOLVERS = ("auto", "steepest")
-_WORKING_BYTES = {"cpu": 48 * 2**20, "cuda": 2**31}
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ class Solver:
         is_dense = min(ranks) == min(shape) and objective.nuclear is None and self.method == "auto"
         chart = Dense(shape) if is_dense else Factors(shape, max(ranks))
         if eases_in and not start and has_curved_valleys(objective, chart):
-            # Curved valleys hold local minima. A stronger penalty has fewer, and leads to a good one.
+            # Curved valleys hold local minima, and a stronger penalty has fewer of them.
             firmer = replace(fits, alpha=10 * fits.alpha)
             start = (
                 Solver(tol=0.03, max_iter=8)._solve(problem, firmer, None, eases_in=False).estimate
@@ -121,7 +120,7 @@ def _constant_model(problem: Problem, fits: Fits) -> Estimate:
 
 
 def _chunk_size(problem: Problem, fits: Fits) -> int:
-    """The fits that can run at once in a fixed budget, plus 4% of a float32 X."""
+    """The fits that can run at once in the design's spare memory."""
     design, rank = problem.design, int(fits.rank.max())
     coordinates = min(rank * sum(design.shape), design.n_entries)
     vectors = 2 * memory.LENGTH + 12
@@ -129,6 +128,4 @@ def _chunk_size(problem: Problem, fits: Fits) -> int:
         vectors += 4 * len(design.covariance.spikes)
     dense = 10 + 10 * sum(isinstance(term, Norm) for _, term in problem.penalty.terms())
     numbers = vectors * coordinates + dense * design.n_entries + 16 * design.n_samples
-    budget = _WORKING_BYTES.get(design.device.type, _WORKING_BYTES["cpu"])
-    budget += design.n_samples * design.n_entries // 6
-    return max(budget // (fits.y.shape[1] * numbers * design.dtype.itemsize), 1)
+    return max(design.spare_bytes // (fits.y.shape[1] * numbers * design.dtype.itemsize), 1)
