@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -43,7 +44,7 @@ def fit(workload: Workload, **options: Any) -> Any:
 
 
 def race(peer: Any, workload: Workload, target: float, patience: float) -> peers.Race:
-    """The median of five races, or of three, or one if the peer is slow."""
+    """The median of five races, or of three, or one, as the peer gets slower."""
     rest()
     races = [peers.Race(target, patience).run(peer, workload)]
     if peer is not peers.tensorly_cp and races[0].times[-1] < patience:
@@ -56,8 +57,8 @@ def against_peers(problems: Iterable[Workload], device: torch.device) -> Iterato
     for workload in problems:
         workload.device = str(device)
         X = workload.tensors[0]
-        seconds, model = timed(lambda: fit(workload))  # noqa: B023
-        one_pass, _ = timed(lambda: X.sum().item(), 0.05)  # noqa: B023
+        seconds, model = timed(partial(fit, workload))
+        one_pass, _ = timed(lambda X=X: X.sum().item(), 0.05)
         target, patience = workload.objective(model.coef_), max(1.0, 12 * seconds)
         races = {
             name: race(peer, workload, target, patience)
@@ -85,9 +86,8 @@ def cross_validation(seed: int, scale: float, device: torch.device) -> Iterator[
         )
         X, y, new = whole.X[:n], whole.y[:n], (whole.X[n:], whole.y[n:])
         options = {"ranks": ranks, "alphas": alphas, "penalties": ["ridge"], "fit_intercept": False}
-        seconds, model = timed(
-            lambda: LowRankRegressorCV(device=device, progress=False, **options).fit(X, y)
-        )
+        search = LowRankRegressorCV(device=device, progress=False, **options)
+        seconds, model = timed(partial(search.fit, X, y))
 
         cells, errors = [], dict.fromkeys(product(ranks, alphas), 0.0)
         for train, test in KFold(5).split(X):

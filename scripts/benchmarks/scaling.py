@@ -39,9 +39,9 @@ def _rows(n: int, dtype: str, seed: int, device: torch.device, searches: bool) -
         for search in [False, True][: 1 + searches]:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 seconds, passes, used, score = pool.submit(_fit, path, y, search, device).result()
-            size = path.stat().st_size / 1e6
+            size, kind = path.stat().st_size / 1e6, "search" if search else "fit"
             yield {
-                "name": f"{'search' if search else 'fit'}, n={n} 128×128 {dtype}, {size / 1e3:.2f} GB",
+                "name": f"{kind}, n={n} 128×128 {dtype}, {size / 1e3:.2f} GB",
                 "ours": seconds,
                 "passes": passes,
                 "note": f"{used:.0f} MB of {size / 4 + 200:.0f} allowed; R² {score:.3f}",

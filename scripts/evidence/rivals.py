@@ -1,5 +1,6 @@
 """The methods that ours is compared with, each tuned, on flattened X where it needs that."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
@@ -12,19 +13,31 @@ from tensorly.regression import CPRegressor
 RIDGE_GRID = np.geomspace(1e-2, 1e6, 17)  # for X of unit variance
 
 
-def tensorly(X: NDArray, y: NDArray, rank: int, reg_W: float) -> NDArray:
-    model = CPRegressor(rank, tol=1e-4, reg_W=reg_W, n_iter_max=50, random_state=0, verbose=0)
-    return model.fit(X, y.astype(X.dtype)).weight_tensor_
+def tensorly(
+    X: NDArray, y: NDArray, ranks: Sequence[int], splitter: Any = KFold
+) -> tuple[NDArray, float]:
+    """C and b of `CPRegressor`, with its rank and `reg_W` chosen by 5-fold cross-validation."""
+
+    def fit(rows: Any, rank: int, reg_W: float) -> tuple[NDArray, float]:
+        centre, level = X[rows].mean(0), y[rows].mean()
+        model = CPRegressor(rank, tol=1e-4, reg_W=reg_W, n_iter_max=50, random_state=0, verbose=0)
+        coef = model.fit(X[rows] - centre, (y[rows] - level).astype(X.dtype)).weight_tensor_
+        return coef, level - np.tensordot(centre, coef)
+
+    def held_out_error(setting: tuple[int, float]) -> float:
+        fits = [(fit(train, *setting), test) for train, test in splitter(5).split(X, y)]
+        return sum(((np.tensordot(X[test], C) + b - y[test]) ** 2).sum() for (C, b), test in fits)
+
+    return fit(slice(None), *min(product(ranks, (3, 30, 300)), key=held_out_error))
 
 
-def on_simulation(X: NDArray, y: NDArray, truth: NDArray, ranks: list[int]) -> dict[str, NDArray]:
-    """Each rival's C. TensorLy is given its best setting with hindsight, which no tuning beats."""
-    table = X.reshape(len(X), -1)
-    fits = [tensorly(X, y, *setting) for setting in product(ranks, (3, 30, 300))]
+def on_simulation(X: NDArray, y: NDArray, ranks: Sequence[int]) -> dict[str, NDArray]:
+    """Each rival's C."""
+    table, shape = X.reshape(len(X), -1), X.shape[1:]
     return {
-        "TensorLy": min(fits, key=lambda coef: np.linalg.norm(coef - truth)),
-        "ridge": RidgeCV(RIDGE_GRID).fit(table, y).coef_.reshape(truth.shape),
-        "lasso": LassoCV(alphas=15, eps=0.01, tol=1e-3).fit(table, y).coef_.reshape(truth.shape),
+        "TensorLy": tensorly(X, y, ranks)[0],
+        "ridge": RidgeCV(RIDGE_GRID).fit(table, y).coef_.reshape(shape),
+        "lasso": LassoCV(alphas=15, eps=0.01, tol=1e-3).fit(table, y).coef_.reshape(shape),
     }
 
 
@@ -41,22 +54,8 @@ def on_real_data(X: NDArray, y: NDArray, X_test: NDArray, *, is_binary: bool) ->
     X, X_test = ((part - mean) / (X - mean).std() for part in (X, X_test))
     table, test_table = X.reshape(len(X), -1), X_test.reshape(len(X_test), -1)
 
-    def tensorly_predicts(train: Any, new: NDArray, setting: tuple[int, float]) -> NDArray:
-        centre, level = X[train].mean(0), y[train].mean()
-        return (
-            np.tensordot(new - centre, tensorly(X[train] - centre, y[train] - level, *setting))
-            + level
-        )
-
-    folds = list((StratifiedKFold if is_binary else KFold)(5).split(table, y))
-    best = min(
-        product((1, 2), (10, 100, 1000) if is_binary else (10, 100)),
-        key=lambda setting: sum(
-            ((tensorly_predicts(train, X[test], setting) - y[test]) ** 2).sum()
-            for train, test in folds
-        ),
-    )
-    predicted = tensorly_predicts(slice(None), X_test, best)
+    coef, intercept = tensorly(X, y, (1, 2, 3), StratifiedKFold if is_binary else KFold)
+    predicted = np.tensordot(X_test, coef) + intercept
     if is_binary:
         models = [logistic(table, y, lasso=lasso) for lasso in (False, True)]
     else:

@@ -37,7 +37,7 @@ def published(data: Path) -> Records:
         misses = distance(model.coef_, truth), distance(model.gamma_, gamma), model.intercept_
         errors = {"ours": float(np.linalg.norm([1, *misses]))}
         for name, coef in rivals.on_simulation(
-            X, y - z @ gamma, truth, sorted({1, 2, min(rank, 5)})
+            X, y - z @ gamma, sorted({1, 2, min(rank, 5)})
         ).items():
             errors[name] = float(np.hypot(1, distance(coef, truth)))
         yield {"case": f"R = {rank}, s = {share:.0%}", "errors": errors}
@@ -47,7 +47,7 @@ def shapes(data: Path) -> Records:
     for n, name, seed in product((300, 500), SHAPES, range(FIRST_SEED, FIRST_SEED + 3)):
         X, y, z, truth, gamma = make_shape(name, n, n_covariates=5, random_state=seed)
         coefs = {"ours": LowRankRegressorCV(progress=False).fit(X, y, z=z).coef_}
-        coefs |= rivals.on_simulation(X, y - z @ gamma, truth, [1, 2, 3])
+        coefs |= rivals.on_simulation(X, y - z @ gamma, [1, 2, 3])
         yield _shape_record(f"{name}, n = {n}", truth, coefs)
 
 

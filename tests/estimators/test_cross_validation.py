@@ -53,6 +53,14 @@ def test_the_final_model_is_the_chosen_one_fitted_to_everything(data):
     assert not hasattr(model, "best_score_")  # it would be taken for a test score
 
 
+def test_a_path_down_to_no_penalty_keeps_gamma_sparse(data):
+    z = np.c_[data.z, 0.1 * np.random.default_rng(1).normal(size=200)]
+    options = {"penalties": ["l1"], "ranks": [2], "alphas": [0.5, 0], "gamma_l1": 0.05}
+    model = LowRankRegressorCV(**options).fit(data.X, data.y, z=z)
+    assert model.alpha_ == 0
+    np.testing.assert_array_equal(model.gamma_ != 0, [True, True, False])
+
+
 def test_groups_keep_copies_out_of_the_test_folds():
     rng = np.random.default_rng(0)
     groups = np.tile(np.arange(30), 5)

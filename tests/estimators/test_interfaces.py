@@ -20,7 +20,7 @@ from torch_lowrank import (
     "kind", [LowRankRegressor, LowRankClassifier, LowRankRegressorCV, LowRankClassifierCV]
 )
 def test_scikit_learn_checks(kind):
-    options = {"penalties": ["ridge"], "cv": 3} if kind.__name__.endswith("CV") else {}
+    options = {"penalties": ["ridge", "tv"], "cv": 3} if kind.__name__.endswith("CV") else {}
     results = check_estimator(kind(matrix_shape=(-1, 1), tol=1e-10, **options), on_fail=None)
     assert {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"} == {}
     assert sum(result["status"] == "passed" for result in results) > 50

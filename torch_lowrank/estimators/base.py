@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +15,10 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from torch_lowrank.estimators import inputs, options
+from torch_lowrank.layer import LowRankBilinearLayer
 from torch_lowrank.losses import Loss
 from torch_lowrank.penalties import Ridge
 from torch_lowrank.solver import SOLVERS, Covariates, Design, Fits, Problem, Solution, Solver
-
-if TYPE_CHECKING:
-    from torch_lowrank.layer import LowRankBilinearLayer
 
 
 @dataclass
@@ -97,10 +95,8 @@ class LowRankModel(BaseEstimator, ABC):
         pattern = design.adjoint(torch.tensor(centred, dtype=design.dtype, device=design.device))
         return pattern.numpy(force=True).reshape(self.coef_.shape)
 
-    def to_layer(self) -> "LowRankBilinearLayer":
+    def to_layer(self) -> LowRankBilinearLayer:
         """A layer with the same η, on the CPU and in the type of `coef_`, ready to train."""
-        from torch_lowrank.layer import LowRankBilinearLayer
-
         check_is_fitted(self)
         coef, gamma, bias = map(torch.tensor, self._stacked())
         return LowRankBilinearLayer.from_dense(
@@ -168,6 +164,10 @@ class LowRankModel(BaseEstimator, ABC):
         design, estimate = task.problem.design, solution.estimate
         if not (estimate.coef.sum() + solution.history.sum()).isfinite():
             raise FloatingPointError(f"the fit overflowed {design.dtype}: rescale X or y")
+        if task.problem.loss.couples_outputs and fits.rank == min(design.shape):
+            # A constant in every class's C changes no probability, and `tv` does not see it either.
+            is_free = task.problem.penalty.value(torch.ones_like(estimate.coef[0, 0])) == 0
+            estimate.coef = estimate.coef - is_free * estimate.coef.mean()
         gamma, intercept = task.problem.covariates.restore(estimate.offset[0])
         intercept = (intercept - design.at_origin(estimate.coef[0])).numpy(
             force=True

@@ -1,6 +1,5 @@
 """The estimators that choose their rank, penalty and alpha by cross-validation."""
 
-import copy
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import product
@@ -12,16 +11,14 @@ import torch
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 from sklearn.base import is_classifier
-from sklearn.metrics import check_scoring
 from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, check_cv
-from torch import Tensor
 from tqdm.auto import tqdm
 
-from torch_lowrank.estimators import inputs, options, recovery
+from torch_lowrank.estimators import inputs, options, recovery, scoring
 from torch_lowrank.estimators.base import LowRankModel, Task, full_precision
 from torch_lowrank.estimators.responses import Classification, Regression
-from torch_lowrank.estimators.search import Candidate, Folds, Score, Search
-from torch_lowrank.losses import Huber, Loss, Squared
+from torch_lowrank.estimators.search import Candidate, Folds, Search
+from torch_lowrank.losses import Loss
 from torch_lowrank.penalties import L1, Penalty, Ridge
 
 _RANKS = (1, 2, 3, 4, 5, 7, 10)
@@ -54,8 +51,11 @@ class CrossValidated(LowRankModel):
             if groups is not None:
                 inputs.check_length("groups", groups, len(y))
             folds = self._folds(self.cv, task, y, groups)
-            score = self._custom_score(task, y, folds, sample_weight)
-            search = Search(task, folds, score or _default_score(task, folds), solver, self.prune)
+            if self.scoring is None:
+                score = scoring.by_loss(task, folds)
+            else:
+                score = scoring.by_scorer(task, folds, self, self.scoring, y, sample_weight)
+            search = Search(task, folds, score, solver, self.prune)
             self._explore(search, penalties, y, groups)
 
             chosen = self._choose(search, penalties)
@@ -154,44 +154,6 @@ class CrossValidated(LowRankModel):
             return best
         baseline = max(plain, key=lambda candidate: candidate.score)
         return best if best.beats(baseline, 1.5) else baseline
-
-    def _custom_score(
-        self, task: Task, y: NDArray, folds: Folds, sample_weight: Any
-    ) -> Score | None:
-        """A scikit-learn scorer, run on a stand-in for the model that takes η in place of X."""
-        if self.scoring is None:
-            return None
-        scorer, stand_in = check_scoring(self, self.scoring), copy.copy(self)
-        stand_in.__dict__.update(task.attributes, _linear_predictor=lambda eta, z: eta)
-        held_out, weights = (
-            (folds.test > 0).numpy(force=True),
-            inputs.read_weights(sample_weight, len(y)),
-        )
-
-        def score_fold(eta: NDArray, rows: NDArray) -> float:
-            weighting = {} if sample_weight is None else {"sample_weight": weights[rows]}
-            return scorer(stand_in, eta[rows], y[rows], **weighting)
-
-        def score(eta: Tensor) -> NDArray:
-            return np.array(
-                list(map(score_fold, eta.mT.numpy(force=True) + task.y_shift, held_out))
-            )
-
-        return score
-
-
-def _default_score(task: Task, folds: Folds) -> Score:
-    """Minus the squared error, the absolute error for Huber, or else the loss above its floor."""
-    loss, y = task.problem.loss, task.fits.y
-
-    def score(eta: Tensor) -> NDArray:
-        if isinstance(loss, Huber | Squared):
-            errors = (y - eta).abs() ** (1 if isinstance(loss, Huber) else 2)
-        else:
-            errors = loss.value(y, eta.double()) - loss.floor(y)
-        return -folds.held_out(errors).numpy(force=True)
-
-    return score
 
 
 def _listed(name: str, values: Any) -> list[Any]:

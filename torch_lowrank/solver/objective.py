@@ -52,7 +52,8 @@ class Objective(PerFit):
         ]
         if problem.gamma_l1 and problem.covariates.n_covariates:
             strength = torch.full_like(fits.alpha, problem.gamma_l1)
-            norms.append(SmoothedNorm(GammaNorm(problem.covariates), strength))
+            # First, so that its multipliers keep their place when alpha goes to 0.
+            norms.insert(0, SmoothedNorm(GammaNorm(problem.covariates), strength))
         floor = fits.mean(problem.loss.floor(fits.y)).sum(1)
         return cls(problem, fits, floor, nuclear * fits.alpha if nuclear else None, smooth, norms)
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torch_lowrank.layer import LowRankBilinearLayer
+from torch_lowrank.optim import RiemannianLineSearch
 from torch_lowrank.solver.batch import Solution
 from torch_lowrank.solver.objective import Objective
 from torch_lowrank.solver.progress import Progress
@@ -16,10 +18,6 @@ def descend(
     A step lowers the smoothed objective, which with a norm in it is not the true one. The fit
     moves only to points that lower the true one too.
     """
-    # geoopt takes a second to import, and the default solver does not need it.
-    from torch_lowrank.layer import LowRankBilinearLayer
-    from torch_lowrank.optim import RiemannianLineSearch
-
     if objective.nuclear is not None:
         raise ValueError(
             "solver='steepest' keeps the rank fixed, while the optimum under penalty='nuclear' "

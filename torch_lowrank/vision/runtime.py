@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+# Imported late, as DDP would, this module keeps the process group alive and can abort the exit.
+import torch.distributed.nn
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
