@@ -49,7 +49,7 @@ def logistic(table: NDArray, y: NDArray, *, lasso: bool) -> Any:
 
 
 def on_real_data(X: NDArray, y: NDArray, X_test: NDArray, *, is_binary: bool) -> dict[str, NDArray]:
-    """Each rival's predictions, tuned by 5-fold cross-validation on X and y alone."""
+    """Each rival's predictions, tuned by cross-validation on X and y alone."""
     mean = X.mean(0)
     X, X_test = ((part - mean) / (X - mean).std() for part in (X, X_test))
     table, test_table = X.reshape(len(X), -1), X_test.reshape(len(X_test), -1)
@@ -60,7 +60,7 @@ def on_real_data(X: NDArray, y: NDArray, X_test: NDArray, *, is_binary: bool) ->
         models = [logistic(table, y, lasso=lasso) for lasso in (False, True)]
     else:
         models = [
-            RidgeCV(RIDGE_GRID, cv=5).fit(table, y),
+            RidgeCV(RIDGE_GRID).fit(table, y),
             LassoCV(alphas=15, tol=1e-3).fit(table, y),
         ]
     return {

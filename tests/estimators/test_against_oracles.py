@@ -6,7 +6,7 @@ import pytest
 import torch
 from sklearn import linear_model
 
-from torch_lowrank import LowRankClassifier, LowRankRegressor
+from torch_lowrank import LowRankClassifier, LowRankRegressor, pack
 from torch_lowrank.datasets import make_low_rank
 from torch_lowrank.losses import Huber, Loss
 from torch_lowrank.penalties import L1, Norm, Penalty, Ridge, TotalVariation
@@ -41,6 +41,15 @@ def test_lasso(data, solver, tol, atol):
     assert 0 < ours.support_.sum() < 30
     np.testing.assert_array_equal(ours.support_.ravel(), theirs.coef_ != 0)
     np.testing.assert_array_equal(ours.coef_ != 0, ours.support_)
+
+
+def test_more_covariates_than_samples_under_gamma_l1(data):
+    z = np.random.default_rng(0).normal(size=(60, 100)) * np.geomspace(0.5, 2, 100)
+    X, y = data.X[:60], data.y[:60] + 2 * z[:, 50]
+    ours = LowRankRegressor(None, penalty="l1", alpha=0.2, gamma_l1=0.2, tol=1e-6).fit(X, y, z=z)
+    theirs = linear_model.Lasso(0.2, tol=1e-12).fit(pack(X, z), y)
+    np.testing.assert_allclose(np.r_[ours.coef_.ravel(), ours.gamma_], theirs.coef_, atol=1e-3)
+    np.testing.assert_array_equal(ours.gamma_ != 0, theirs.coef_[30:] != 0)
 
 
 def test_elastic_net(data):

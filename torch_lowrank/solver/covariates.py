@@ -18,13 +18,13 @@ class Covariates:
         spread = (shares @ (z - self.mean).square()).sqrt()
         # A constant column only repeats the intercept; its γ stays 0.
         self.inverse_scale = torch.where(spread > 1e-12 * self.mean.abs(), 1 / spread, 0)
-        ones = z.new_ones(len(z), int(intercept))
-        rows = torch.cat([(z - self.mean) * self.inverse_scale, ones], 1).T
+        rows = ((z - self.mean) * self.inverse_scale).T
         values, basis = torch.linalg.eigh(rows * shares @ rows.T)
-        # Steps keep out of directions that duplicated columns leave undetermined.
-        values = torch.where(values > 100 * torch.finfo(dtype).eps, values, torch.inf)
-        self.rows = rows.to(dtype).contiguous()
-        self.values, self.basis = values.to(dtype), basis.to(dtype)
+        ones = z.new_ones(int(intercept))
+        self.rows = torch.cat([rows, ones[:, None].expand(-1, len(z))]).to(dtype)
+        self._values = torch.cat([values * (values > 100 * torch.finfo(dtype).eps), ones])
+        self._basis = torch.block_diag(basis, ones.diag()).to(dtype)
+        self._is_gamma = torch.cat([torch.ones_like(values), 0 * ones])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -34,6 +34,15 @@ class Covariates:
 
     def adjoint(self, residual: Tensor) -> Tensor:
         return residual @ self.rows.T
+
+    def inverse_metric(self, loss: Tensor, penalty: Tensor) -> Tensor:
+        """(B, K, P, P), from the curvatures of the loss (B, K) and of the penalty on γ (B,).
+
+        Steps keep out of the directions that neither of them determines.
+        """
+        values = loss[..., None] * self._values + penalty[:, None, None] * self._is_gamma
+        inverses = torch.where(values > 0, 1 / values, 0).to(self._basis.dtype)
+        return self._basis * inverses[..., None, :] @ self._basis.T
 
     def restore(self, offset: Tensor) -> tuple[Tensor, Tensor]:
         """γ (..., p) and b (...) for z as it was given, in float64."""

@@ -32,11 +32,7 @@ class Metric:
         )
         self._chart, self._spikes = chart, covariance.spikes
         self._on_coef = chart.inverse_metric(point, kronecker, curvature)
-        self._on_offset = None
-        if len(covariates):
-            values = loss[..., None] * covariates.values + in_offset[:, None, None]
-            scaled = covariates.basis / values[..., None, :].to(point.dtype)
-            self._on_offset = scaled @ covariates.basis.T
+        self._on_offset = covariates.inverse_metric(loss, in_offset) if len(covariates) else None
         if self._spikes is not None:
             # Woodbury's identity adds loss · JᵀJ, where J maps a step to its scores on the spikes.
             jacobian = chart.pull_back_each(point, self._spikes)

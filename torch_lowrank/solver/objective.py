@@ -127,9 +127,9 @@ class Objective(PerFit):
             unit = 1.0 if norm.on_gamma else self.problem.design.covariance.variance
             norm.begin(norm.argument(start.coef, start.offset), unit * curvature, null_loss, dual)
 
-    def advance(self, coef: Tensor, offset: Tensor, gained: Tensor) -> None:
+    def advance(self, coef: Tensor, offset: Tensor, gained: Tensor, allowance: Tensor) -> None:
         for norm in self.norms:
-            norm.advance(norm.argument(coef, offset), gained)
+            norm.advance(norm.argument(coef, offset), gained, allowance)
 
     def settle(self, coef: Tensor, offset: Tensor) -> tuple[Estimate, Tensor]:
         """The point with its exact zeros in place, and the true objective there (B,)."""

@@ -83,8 +83,10 @@ def minimise(
 
         ends_round = progress.record(current.true_value)
         if ends_round and objective.norms:
-            gained = progress.round_start - current.value + progress.allowance()
-            objective.advance(current.coef, chart.offset(current.point), gained)
+            gained = progress.round_start - current.value
+            objective.advance(
+                current.coef, chart.offset(current.point), gained, progress.allowance()
+            )
             current = _complete(
                 objective, chart, current.point, current.coef, current.eta, current.loss
             )

@@ -14,7 +14,7 @@ class GammaNorm(Norm):
     """‖γ‖₁ as a function of the offset, whose entries are γ in standard units."""
 
     def __init__(self, covariates: Covariates) -> None:
-        self.bounds = torch.zeros_like(covariates.values)
+        self.bounds = covariates.rows.new_zeros(len(covariates))
         self.bounds[: covariates.n_covariates] = covariates.inverse_scale
 
     def transform(self, coef: Tensor) -> Tensor:
@@ -76,15 +76,18 @@ class SmoothedNorm(PerFit):
     def curvature(self) -> Tensor:
         return self.strength * self.norm.curvature / self.width
 
-    def advance(self, point: Tensor, gained: Tensor) -> None:
+    def advance(self, point: Tensor, gained: Tensor, allowance: Tensor) -> None:
         """Update the multipliers, after a round in which the solver `gained` (B,).
 
-        Where the update matters more than that, the multipliers lag: a narrower width speeds
-        them up, at the cost of harder rounds.
+        A narrower width speeds them up, at the cost of harder rounds. It is due where their update
+        matters more than the round did, or where the solver is done and the smoothing still shows.
         """
-        best = self.norm.project(self._unprojected(self.norm.transform(point)))
-        lagging = self.strength * self.width * self._distance(best) > gained
-        self.dual, self.width = best, torch.where(lagging, self.width / 2, self.width)
+        transformed = self.norm.transform(point)
+        best = self.norm.project(self._unprojected(transformed))
+        lags = self.strength * self.width * self._distance(best) > gained + allowance
+        gap = self.norm.norm(transformed).sum(1) - (best * transformed).sum((1, 2))
+        shows = (gained < 0.1 * allowance) & (self.strength * gap > 3 * allowance)
+        self.dual, self.width = best, torch.where(lags | shows, self.width / 2, self.width)
 
     def zeros(self, point: Tensor) -> Tensor:
         """Where the proximal step would set D C to zero: (B, K, E)."""

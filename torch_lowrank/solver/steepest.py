@@ -60,7 +60,7 @@ def descend(
         best = estimate if value <= history[-1] else best
         history.append(torch.minimum(value, history[-1]))
         if progress.record(value) and objective.norms:
-            objective.advance(*point(), progress.round_start - smoothed + progress.allowance())
+            objective.advance(*point(), progress.round_start - smoothed, progress.allowance())
             progress.round_start = smoothed
         converged = progress.has_settled(smoothed) & (progress.iteration >= 16)
     n_iter = torch.full_like(progress.places, progress.iteration)
