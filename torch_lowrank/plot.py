@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from numpy.typing import ArrayLike, NDArray
 
 __all__ = ["coefficient_map", "components", "convergence", "cv_curves", "draw_matrix"]
@@ -102,6 +102,7 @@ def cv_curves(estimator: Any, *, x_label: str = "alpha", y_label: str = "inner C
             if penalty == str(estimator.penalty_) and rank == estimator.rank_:
                 axes.plot(estimator.alpha_, scores[alphas == estimator.alpha_], "k*", markersize=12)
         axes.set(title=penalty, xlabel=x_label, xscale="log")
+        axes.xaxis.set_minor_formatter(NullFormatter())
     scores = results["mean_test_score"]
     if (scores < 0).all() and scores.min() < 10 * scores.max():  # losses over several decades
         grid[0].set_yscale("symlog", linthresh=-scores.max() / 10)

@@ -70,7 +70,7 @@ def against_peers(problems: Iterable[Workload], device: torch.device) -> Iterato
             "name": workload.name,
             "ours": seconds,
             "peers": {name: entry.seconds for name, entry in races.items()},
-            "short": [name for name, entry in races.items() if not entry.reached],
+            "short": [name for name, entry in races.items() if entry.best > 1.001 * target],
             "passes": model.n_passes_,
             "floor": seconds / one_pass,
             "gap": target / best - 1,

@@ -10,6 +10,7 @@ from contextlib import suppress
 import geoopt
 import numpy as np
 import pymanopt
+import tensorly
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
@@ -158,7 +159,8 @@ def tensorly_cp(workload: Workload, race: Race) -> None:
     for sweeps in (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 20, 30, 50):
         options = {"tol": 0, "reg_W": 1e-6, "n_iter_max": sweeps, "random_state": 0, "verbose": 0}
         start = time.perf_counter()
-        model = CPRegressor(workload.rank, **options).fit(workload.X, workload.y)
+        with tensorly.backend_context("numpy"):  # importing tensorly-torch switches it
+            model = CPRegressor(workload.rank, **options).fit(workload.X, workload.y)
         seconds = time.perf_counter() - start
         value = workload.objective(model.weight_tensor_)
         race.start = time.perf_counter() - seconds

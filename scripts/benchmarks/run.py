@@ -35,7 +35,7 @@ def sections(arguments: argparse.Namespace) -> dict[str, Callable[[], Iterable[R
 
 
 def ratio(row: Row) -> float:
-    """The fastest peer's time over ours. One that fell short counts only if all did."""
+    """The fastest peer's time over ours. One that ended 1e-3 short counts only if all did."""
     finishers = [time for name, time in row["peers"].items() if name not in row.get("short", [])]
     return min(finishers or row["peers"].values()) / row["ours"]
 
