@@ -76,7 +76,7 @@ class Huber(Loss):
     depends_on_residual = True
 
     def __post_init__(self) -> None:
-        if isinstance(self.threshold, int | float) and not self.threshold > 0:
+        if not isinstance(self.threshold, Tensor | None) and not self.threshold > 0:
             raise ValueError(f"threshold must be positive, got {self.threshold}")
 
     def value(self, y: Tensor, eta: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from numpy.typing import ArrayLike, NDArray
+from sklearn.utils.validation import check_is_fitted
 
 __all__ = ["coefficient_map", "components", "convergence", "cv_curves", "draw_matrix"]
 
@@ -37,6 +38,7 @@ def coefficient_map(
 
     `row_ticks` (m,) and `column_ticks` (q,) name the rows and columns, as wavelengths or channels.
     """
+    check_is_fitted(estimator)
     shape = (-1, *estimator.coef_.shape[-2:])
     maps = {"weights": estimator.coef_.reshape(shape)}
     if X is not None:
@@ -66,6 +68,7 @@ def components(
     column_ticks: ArrayLike | None = None,
 ) -> Figure:
     """The singular values of one output's C, and its leading row and column profiles."""
+    check_is_fitted(estimator)
     m, q = estimator.coef_.shape[-2:]
     values = np.atleast_2d(estimator.singular_values_)[output]
     figure, (spectrum, *sides) = _panels(3)
@@ -87,6 +90,7 @@ def components(
 
 def cv_curves(estimator: Any, *, x_label: str = "alpha", y_label: str = "inner CV score") -> Figure:
     """The score along each path of the search: a panel for each penalty, a line for each rank."""
+    check_is_fitted(estimator, "cv_results_", msg="%(name)s has run no cross-validation")
     results = estimator.cv_results_
     penalties, ranks = (
         list(dict.fromkeys(results["param_penalty"])),
@@ -115,6 +119,7 @@ def convergence(
     estimator: Any, *, x_label: str = "iteration", y_label: str = "objective above its least"
 ) -> Figure:
     """How the objective fell."""
+    check_is_fitted(estimator)
     excess = estimator.objective_history_ - estimator.objective_history_.min()
     figure, (axes,) = _panels(1)
     axes.plot(np.flatnonzero(excess), excess[excess > 0], ".-")

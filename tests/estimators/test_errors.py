@@ -30,6 +30,7 @@ from torch_lowrank import LowRankClassifier, LowRankRegressor, LowRankRegressorC
         (LowRankRegressorCV, "ranks", 3),
         (LowRankRegressorCV, "penalties", "l1"),
         (LowRankRegressorCV, "scoring", "luck"),
+        (LowRankRegressorCV, "scoring", ["r2"]),
         (LowRankClassifier, "class_weight", "even"),
         (LowRankClassifier, "class_weight", {0: -1, 1: 1}),
     ],
@@ -51,6 +52,7 @@ def spoilt(values, value):
     [
         ("X", lambda X: spoilt(X, np.nan), r"X\[0, 1, 2\] is nan"),
         ("X", lambda X: X.reshape(200, -1), "2-D table.*matrix_shape"),
+        ("X", lambda X: (1e-20 * X).astype(np.float32), "size .e-20: rescale"),
         ("X", lambda X: X[..., None], r"\(n, m, q\).*\(200, 6, 5, 1\)"),
         ("X", lambda X: [*X[:-1], X[-1].T], r"one shape.*\(5, 6\), \(6, 5\)"),
         ("X", lambda X: np.ma.masked_less(X, -2), "masked"),

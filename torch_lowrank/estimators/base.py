@@ -145,10 +145,14 @@ class LowRankModel(BaseEstimator, ABC):
         )
         design = Design(matrices, dtype, device)
         design.prepare(weights, centre=self.fit_intercept)
-        offsets = Covariates(table, weights, intercept=self.fit_intercept, dtype=dtype)
+        offsets = Covariates(
+            table, weights, intercept=self.fit_intercept, dtype=dtype, whiten=not self.gamma_l1
+        )
         rank = torch.tensor([min(design.shape)], device=device)
         # Fractional weights cannot be counts, so they stand for their effective sample size.
-        n_effective = max(frequencies.sum(), frequencies.sum() ** 2 / (frequencies**2).sum())
+        n_effective = frequencies.sum()
+        if (frequencies % 1).any():
+            n_effective = 1 / ((frequencies / n_effective) ** 2).sum()
         names = {"covariate_names_": inputs.column_names(z)}
         return Task(
             Problem(design, offsets, response.loss, Ridge(), self.gamma_l1),
@@ -183,7 +187,7 @@ class LowRankModel(BaseEstimator, ABC):
         self.support_ = support[0, squeeze].numpy(force=True).copy()
         self.gamma_, self.intercept_ = gamma[squeeze].numpy(force=True), intercept[squeeze]
         self.rank_, self.alpha_ = int(fits.rank), float(fits.alpha)
-        self.threshold_ = None
+        self.threshold_ = getattr(task.problem.loss, "threshold", None)
         if fits.threshold is not None:
             self.threshold_ = fits.threshold[0, :, 0].numpy(force=True)[squeeze]
         self.n_iter_, self.n_passes_ = max(int(solution.n_iter), 1), design.passes
@@ -193,15 +197,14 @@ class LowRankModel(BaseEstimator, ABC):
             validate_data(self, task.table, skip_check_array=True)
         self.n_features_in_ = design.n_entries + gamma.shape[1]
 
-        if problem := self._why_no_optimum(task, fits, solution):
+        problem = self._why_no_optimum(task, fits, solution)
+        if not (problem or solution.converged):
+            remedy = f"raise max_iter (now {self.max_iter}), tol or alpha"
+            if self.n_iter_ < self.max_iter:
+                remedy = "rounding ended its progress, so use float64 data or raise alpha"
+            problem = f"the fit stopped after {self.n_iter_} iterations, short of tol: {remedy}"
+        if problem:
             warnings.warn(problem, ConvergenceWarning, stacklevel=3)
-        elif not solution.converged:
-            warnings.warn(
-                f"the fit stopped after {int(solution.n_iter)} iterations, short of "
-                f"tol={self.tol}: raise max_iter (now {self.max_iter}), tol or alpha",
-                ConvergenceWarning,
-                stacklevel=3,
-            )
 
     def _why_no_optimum(self, task: Task, fits: Fits, solution: Solution) -> str | None:
         return None

@@ -4,8 +4,10 @@ A pilot fit gives leave-one-out predictions in closed form, η + ψ · ∂ℓ/�
 the spectrum of X as it does for large random designs. They measure the noise and the signal.
 """
 
+import copy
 import math
 from dataclasses import replace
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -16,9 +18,17 @@ from torch_lowrank.estimators.base import Task
 from torch_lowrank.losses import Huber
 from torch_lowrank.penalties import Norm, Nuclear, Penalty
 from torch_lowrank.solver import Estimate, Fits, Problem, Solver
-from torch_lowrank.solver.covariance import Covariance
+from torch_lowrank.solver.covariance import UNEVENNESS, Covariance, weighted_median
 
 _MOMENT_FLOPS = 3e8
+
+
+class _Pilot(NamedTuple):
+    fits: Fits
+    estimate: Estimate
+    left_out: Tensor  # (1, K, n): η as if each sample had been left out
+    freedom: Tensor  # (1, K)
+    loss: float  # of `left_out`, above its floor
 
 
 def plug_in(task: Task, tol: float, *, chooses_alpha: bool) -> tuple[Fits, Estimate | None]:
@@ -29,17 +39,27 @@ def plug_in(task: Task, tol: float, *, chooses_alpha: bool) -> tuple[Fits, Estim
         return fits, None
     fits, null = null_fit(problem, fits)
     rule = _Rule(task, fits, null)
-    if chooses_alpha:
-        fits.alpha = rule.first_alpha(fits)
-    solver, pilot = Solver(tol=10 * tol, max_iter=100 if tol > 1e-4 else 1000), None
-    for _ in range(5 if chooses_threshold else 2):
-        pilot = solver(problem, fits, pilot).estimate
-        left_out, freedom = rule.leave_one_out(fits, pilot)
+    solver = Solver(tol=10 * tol, max_iter=100 if tol > 1e-4 else 1000)
+
+    def fly(fits: Fits, start: Estimate | None) -> _Pilot:
+        return rule.assess(fits, solver(problem, fits, start).estimate)
+
+    pilot = fly(replace(fits, alpha=rule.first_alpha(fits)) if chooses_alpha else fits, None)
+    if chooses_alpha and rule.variance > 100 * rule.quiet_variance:
+        # A few loud directions set the first alpha, which may have hidden a signal in the others.
+        hushed = rule.hushed()
+        other = fly(replace(fits, alpha=hushed.first_alpha(fits)), pilot.estimate)
+        if other.loss < 0.6 * pilot.loss:
+            rule, pilot = hushed, other
+    for remaining in reversed(range(5 if chooses_threshold else 2)):
+        fits = replace(pilot.fits)
         if chooses_threshold:
-            fits.threshold = huber_threshold(fits.y - left_out, fits.weights)
+            fits.threshold = huber_threshold(fits.y - pilot.left_out, fits.weights)
         if chooses_alpha:
-            fits.alpha = rule.next_alpha(fits, pilot, left_out, freedom)
-    return fits, pilot
+            fits.alpha = rule.next_alpha(fits, pilot)
+        if remaining:
+            pilot = fly(fits, pilot.estimate)
+    return fits, pilot.estimate
 
 
 def lacks_threshold(problem: Problem) -> bool:
@@ -49,14 +69,14 @@ def lacks_threshold(problem: Problem) -> bool:
 def null_fit(problem: Problem, fits: Fits) -> tuple[Fits, Estimate]:
     """The model with C = 0, and the fits with a first Huber threshold if they lack one."""
     if lacks_threshold(problem):
-        centred = fits.y - _median(fits.y, fits.weights)
+        centred = fits.y - weighted_median(fits.y, fits.weights)
         fits = replace(fits, threshold=huber_threshold(centred, fits.weights))
     return fits, Solver().null_model(problem, fits)
 
 
 def huber_threshold(residuals: Tensor, weights: Tensor) -> Tensor:
     """1.345 robust standard deviations, 95% efficient on normal noise: (B, K, n) -> (B, K, 1)."""
-    scale = 1.4826 * _median(residuals.abs(), weights)
+    scale = 1.4826 * weighted_median(residuals.abs(), weights)
     # Where most residuals are exactly 0, as with a response that is mostly 0, use their mean.
     mean = 1.2533 * (weights * residuals.abs()).sum(-1, keepdim=True)
     return 1.345 * torch.where(scale > 1e-6 * mean, scale, mean).clamp(min=1e-30)
@@ -80,40 +100,43 @@ def quadratic_scale(penalty: Penalty) -> float:
     return 1 / sum(weight * term.curvature for weight, term in penalty.terms())
 
 
-def _median(values: Tensor, weights: Tensor) -> Tensor:
-    ordered, order = values.sort(-1)
-    below = weights.expand_as(values).gather(-1, order).cumsum(-1)
-    return ordered.gather(-1, (below < (0.5 - 1e-9) * below[..., -1:]).sum(-1, keepdim=True))
-
-
 class _Rule:
     def __init__(self, task: Task, fits: Fits, null: Estimate) -> None:
         self.problem, self.n, self.null = task.problem, task.n_effective, null.eta.double()
         design, rank = task.problem.design, int(fits.rank)
         count = max(int(_MOMENT_FLOPS / (design.n_entries * min(sum(design.shape), 256))), 32)
         covariance = Covariance.estimate(design.centred_sample(count), denoise=False)
-        self.variance = covariance.variance
+        self.variance, self.quiet_variance = covariance.variance, covariance.quiet_variance
         # The variances of X along the r (m + q − r) directions that a fit of rank r can use.
         rows, columns = covariance.rows.eigenvalues(), covariance.columns.eigenvalues()
         arms = torch.outer(rows[:rank], columns), torch.outer(rows[rank:], columns[:rank])
         spectrum = covariance.variance * torch.cat([arm.flatten() for arm in arms])
-        if (spikes := design.covariance.spikes) is not None:
+        spikes, remainder = design.covariance.spikes, design.covariance.remainder
+        if spikes is not None and remainder:
             # They interlace with the variances of X as a whole, which here fall much faster.
             leading = torch.linalg.svdvals(spikes.flatten(1)).double().cpu().square()
-            bound = torch.cat([leading, leading[-1] / torch.arange(1, len(spectrum) + 1)])
+            rest = leading[-1] / torch.arange(1, len(spectrum) + 1)
+            bound = torch.cat([leading, rest.clamp(min=remainder.variance / UNEVENNESS)])
             spectrum = spectrum.sort(descending=True).values.minimum(bound[: len(spectrum)])
         self.spectrum = spectrum.numpy()
+        self.first_ridge = 0.01 * self.spectrum.sum() / self.n
+
+    def hushed(self) -> Self:
+        """The rule for a signal that lies where X is quiet."""
+        rule = copy.copy(self)
+        rule.variance = self.quiet_variance
+        rule.first_ridge = min(self.first_ridge, 0.3 * self.quiet_variance)
+        return rule
 
     def first_alpha(self, fits: Fits) -> Tensor:
         """A guess that errs on the small side, where the residuals show the noise."""
         loss, penalty = fits.bind(self.problem.loss), self.problem.penalty
         if is_sparse(penalty):
-            return 0.05 * self._noise_level(fits, loss.gradient(fits.y, self.null))
+            return 0.05 * self._noise_level(fits, loss.gradient(fits.y, self.null)).amin(1)
         curvature = fits.mean(loss.curvature(fits.y, self.null)).mean(1).clamp(min=1e-12)
-        return 0.01 * curvature * self.spectrum.sum() / self.n * quadratic_scale(penalty)
+        return self.first_ridge * curvature * quadratic_scale(penalty)
 
-    def leave_one_out(self, fits: Fits, pilot: Estimate) -> tuple[Tensor, Tensor]:
-        """η (1, K, n) as if each sample had been left out, and the degrees of freedom (1, K)."""
+    def assess(self, fits: Fits, pilot: Estimate) -> _Pilot:
         loss, eta = fits.bind(self.problem.loss), pilot.eta.double()
         coef = pilot.coef.double()
         # The ridge that would shrink this C as much as the penalty does.
@@ -128,13 +151,15 @@ class _Rule:
             )
         ]
         influence, freedom = eta.new_tensor(pairs).T
-        return eta + influence[:, None] * loss.gradient(fits.y, eta), freedom[None]
+        left_out = eta + influence[:, None] * loss.gradient(fits.y, eta)
+        error = fits.mean(loss.value(fits.y, left_out) - loss.floor(fits.y)).sum()
+        return _Pilot(fits, pilot, left_out, freedom[None], float(error))
 
     def _influence(
         self, curvature: np.ndarray, shares: np.ndarray, ridge: float
     ) -> tuple[float, float]:
         """ψ = Σ λ / (h λ + ridge) / n with h = mean(ℓ'' / (1 + ψ ℓ'')), and the freedom n ψ h."""
-        ridge = max(ridge, 1e-9 * self.variance * max((shares * curvature).sum(), 1e-12))
+        ridge = max(ridge, 1e-9 * self.quiet_variance * max((shares * curvature).sum(), 1e-12))
 
         def effective(influence: float) -> float:
             return (shares * curvature / (1 + influence * curvature)).sum()
@@ -150,7 +175,8 @@ class _Rule:
         influence = math.exp(brentq(excess, most - 100, most, xtol=1e-10))
         return influence, self.n * influence * effective(influence)
 
-    def next_alpha(self, fits: Fits, pilot: Estimate, left_out: Tensor, freedom: Tensor) -> Tensor:
+    def next_alpha(self, fits: Fits, pilot: _Pilot) -> Tensor:
+        _, estimate, left_out, freedom, _ = pilot
         loss, penalty = fits.bind(self.problem.loss), self.problem.penalty
         gradient, curvature = loss.gradient(fits.y, left_out), loss.curvature(fits.y, left_out)
         # The factor that calibrates the left-out predictions is small if the pilot fitted noise.
@@ -162,18 +188,19 @@ class _Rule:
         else:
             # MacKay's update: dispersion · freedom / (n ‖C‖²). The left-out residuals overstate
             # the noise and the fitted ones understate it, so the dispersion lies between.
-            fitted = loss.gradient(fits.y, pilot.eta.double())
+            fitted = loss.gradient(fits.y, estimate.eta.double())
             noise = fits.mean(gradient.square()) ** 0.75 * fits.mean(fitted.square()) ** 0.25
-            size = calibration.square() * 2 * penalty.value(pilot.coef.double())
+            size = calibration.square() * 2 * penalty.value(estimate.coef.double())
             alphas = noise / fits.mean(curvature) * freedom / (self.n * size)
         usable = alphas[alphas.isfinite() & (alphas > 0)]
         if not len(usable):  # y or X is constant
             return fits.alpha
-        return usable.log().mean().exp().clamp(fits.alpha / 1e3, fits.alpha * 1e3)
+        # The harmonic mean, so that outputs without signal do not smother those that have some.
+        return (1 / usable.reciprocal().mean()).clamp(fits.alpha / 1e3, fits.alpha * 1e3)
 
     def _noise_level(self, fits: Fits, residuals: Tensor) -> Tensor:
-        """The alpha that just balances the gradient of pure noise the size of `residuals`."""
+        """The alphas (1, K) that just balance the gradient of noise the size of `residuals`."""
         generator = torch.Generator().manual_seed(0)
         noise = torch.randn(self.problem.design.shape, generator=generator, dtype=torch.float64)
-        spread = (fits.mean(residuals.square()).mean(1) * self.variance / self.n).sqrt()
+        spread = (fits.mean(residuals.square()) * self.variance / self.n).sqrt()
         return spread * norm_scale(self.problem.penalty, noise.to(residuals.device))

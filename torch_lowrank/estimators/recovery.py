@@ -9,7 +9,6 @@ tell a tenfold difference from chance.
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from torch_lowrank.estimators.search import Folds, Search
 from torch_lowrank.penalties import L1
@@ -38,13 +37,8 @@ def recover(search: Search, folds: Folds, ranks: list[int], alpha: float) -> Est
     """
     problem, fits = replace(search.task.problem, penalty=L1()), folds.fits(search.whole)
     fits.alpha = torch.full_like(fits.alpha, alpha)
-    loss = search.whole.bind(problem.loss)
-
-    def errors(eta: Tensor) -> Tensor:
-        return loss.value(search.whole.y, eta.double()) - loss.floor(search.whole.y)
-
     # The leader must be beaten both overall and on these same samples, which may be easy ones.
-    leader = errors(search.leader.eta)
+    leader = search.errors(search.leader.eta)
     by_sample = (leader * (search.folds.test > 0)[:, None]).sum(0)
     to_beat = folds.held_out(by_sample).clamp(max=search.folds.held_out(leader).mean())
     estimate, found, best = None, None, 1 / _DECISIVE
@@ -53,7 +47,7 @@ def recover(search: Search, folds: Folds, ranks: list[int], alpha: float) -> Est
             break
         fits.rank = torch.full_like(fits.rank, rank)
         estimate = search.fit_roughly(problem, fits, estimate)
-        ratio, index = (folds.held_out(errors(estimate.eta)) / to_beat).min(0)
+        ratio, index = (folds.held_out(search.errors(estimate.eta)) / to_beat).min(0)
         if ratio < best:
             found, best = estimate.take(index[None]), float(ratio)
     return found

@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from sklearn.metrics import check_scoring
 from torch import Tensor
@@ -15,23 +16,30 @@ from torch_lowrank.losses import Huber, Squared
 
 
 def by_loss(task: Task, folds: Folds) -> Score:
-    """Minus the squared error, the absolute error for Huber, or else the loss above its floor."""
+    """Minus the squared error, the absolute error for Huber, or else the loss above its floor.
+
+    Several responses each count relative to their error at the mean, whatever their units.
+    """
     loss, y = task.problem.loss, task.fits.y
 
-    def score(eta: Tensor) -> NDArray:
+    def errors(eta: Tensor) -> Tensor:
         if isinstance(loss, Huber | Squared):
-            errors = (y - eta).abs() ** (1 if isinstance(loss, Huber) else 2)
-        else:
-            errors = loss.value(y, eta.double()) - loss.floor(y)
-        return -folds.held_out(errors).numpy(force=True)
+            return (y - eta).abs() ** (1 if isinstance(loss, Huber) else 2)
+        return loss.value(y, eta.double()) - loss.floor(y)
 
-    return score
+    units = y.new_ones(())
+    if y.shape[1] > 1 and not loss.couples_outputs:
+        units = task.fits.mean(errors(loss.link(task.fits.mean(y))[..., None]))[..., None]
+        units = torch.where(units > 0, units, torch.inf)
+    return lambda eta: -folds.held_out(errors(eta) / units).numpy(force=True)
 
 
 def by_scorer(
     task: Task, folds: Folds, model: LowRankModel, scoring: Any, y: NDArray, sample_weight: Any
 ) -> Score:
     """A scikit-learn scorer, run on a stand-in for the model that takes η in place of X."""
+    if not (isinstance(scoring, str) or callable(scoring)):
+        raise ValueError(f"scoring must be one scorer or its name, got {scoring!r}")
     scorer, stand_in = check_scoring(model, scoring), copy.copy(model)
     stand_in.__dict__.update(task.attributes, _linear_predictor=lambda eta, z: eta)
     held_out = (folds.test > 0).numpy(force=True)

@@ -43,6 +43,7 @@ class Candidate:
     alpha: float
     scores: NDArray  # (folds,)
     size: float  # of C, in the Frobenius norm
+    overfits: bool  # whether its loss is twice as high on the held-out samples
 
     @property
     def score(self) -> float:
@@ -92,15 +93,22 @@ class Search:
 
     def default_alphas(self, penalty: Penalty) -> NDArray:
         """A falling grid, from where C is small to where the penalty hardly matters."""
+        top, quiet = self._alpha_scales(penalty)
+        if plug_in.is_sparse(penalty):
+            return top / 2.5 ** np.arange(np.clip(math.log(top / quiet, 2.5) + 6, 12, 24))
+        return top / 10 ** np.arange(0, np.clip(math.log10(top / quiet) + 3, 6.5, 16), 0.5)
+
+    def _alpha_scales(self, penalty: Penalty) -> tuple[float, float]:
+        """The alphas at which the loudest direction of X comes into play, and a median one."""
         design = self.task.problem.design
+        covariance = design.covariance
+        quiet = covariance.quiet_variance / covariance.variance
         if plug_in.is_sparse(penalty):
             top = 1.2 * plug_in.norm_scale(penalty, design.adjoint(self._null_residual))
-            return top / 2.5 ** np.arange(12)
-        covariance = design.covariance
+            return top, top * quiet**0.5
         largest = float(covariance.rows.eigenvalues()[0] * covariance.columns.eigenvalues()[0])
-        top = max(largest, 10 * design.n_entries / self.task.n_effective, 10)
         unit = self._null_curvature * covariance.variance * plug_in.quadratic_scale(penalty)
-        return unit * top / 10 ** np.arange(0, math.log10(top) + 5, 0.5)
+        return unit * max(largest, 10 * design.n_entries / self.task.n_effective, 10), unit * quiet
 
     def batches(self, ranks: Sequence[int]) -> list[list[int]]:
         """The ranks that run together: as many as memory allows, and full rank on its own."""
@@ -126,6 +134,7 @@ class Search:
         fits = self.folds.fits(self.whole).map(lambda tensor: torch.cat([tensor] * len(ranks)))
         fits.rank = fits.rank.new_tensor(ranks).repeat_interleave(n_folds)
         estimate = start.take(torch.zeros_like(fits.rank)) if start else None
+        _, quiet = self._alpha_scales(penalty)
         for alpha in alphas:
             fits.alpha = torch.full_like(fits.alpha, alpha)
             estimate = self.fit_roughly(problem, fits, estimate)
@@ -133,7 +142,7 @@ class Search:
             for path, block in zip(paths, blocks, strict=True):
                 path.append(self._record(index, fits, estimate, block))
             yield
-            alive = [not (self.prune and self._is_hopeless(path)) for path in paths]
+            alive = [not (self.prune and self._is_hopeless(path, quiet)) for path in paths]
             if not any(alive):
                 return
             if not all(alive):
@@ -145,6 +154,11 @@ class Search:
         slack = 10 if plug_in.is_sparse(problem.penalty) else 3
         rough = Solver(tol=slack * self.solver.tol, max_iter=min(self.solver.max_iter, 60))
         return rough(problem, fits, start).estimate
+
+    def errors(self, eta: Tensor) -> Tensor:
+        """The loss above its floor at each entry of η."""
+        loss = self.whole.bind(self.task.problem.loss)
+        return loss.value(self.whole.y, eta.double()) - loss.floor(self.whole.y)
 
     def is_worth_trying(self, penalty: Penalty, penalties: Sequence[Penalty]) -> bool:
         """A sum is not, if each of its terms has been tried alone and none of them leads."""
@@ -158,7 +172,10 @@ class Search:
         eta, first = estimate.eta[block], block[:1]
         size = float(torch.linalg.vector_norm(estimate.coef[block], dtype=torch.float64))
         rank, alpha = int(fits.rank[first]), float(fits.alpha[first])
-        candidate = Candidate(index, rank, alpha, self.score(eta), size)
+        errors = self.errors(eta)
+        fitted = (fits.weights[block] * errors).sum()
+        overfits = bool(self.folds.held_out(errors).sum() > 2 * fitted)
+        candidate = Candidate(index, rank, alpha, self.score(eta), size, overfits)
         if not self._scored or candidate.score > self.leader.candidate.score:
             threshold = None if fits.threshold is None else fits.threshold[first]
             mean = replace(estimate, support=None).map(lambda t: t[block].mean(0, keepdim=True))
@@ -171,11 +188,13 @@ class Search:
             fits.threshold[block] = plug_in.huber_threshold(residuals, self.folds.test.flatten())
         return candidate
 
-    def _is_hopeless(self, path: list[Candidate]) -> bool:
+    def _is_hopeless(self, path: list[Candidate], quiet: float) -> bool:
         """Whether a lower alpha would only overfit, change nothing, or fail to catch up."""
         if len(path) < 3 or path[-1].size == 0:
             return False
         before, previous, last = path[-3:]
+        if last.alpha > quiet and not last.overfits:  # the signal may lie where X is quiet
+            return False
         gain, earlier_gain = last.score - previous.score, previous.score - before.score
         peak = max(path, key=lambda candidate: candidate.score)
         if gain < 0 and peak is not previous and peak.beats(last, 1):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 _LONG_SIDE = 256  # beyond it, a full eigendecomposition costs more than it saves
 _SPIKES = 40
+UNEVENNESS = 30  # of what the spikes leave out; the metric does best near its larger eigenvalues
 _ROUGHNESS_OF_REST = 1.0  # between the slow modes that are left and the fastest, at 4
 _LEADING = 48  # eigenvectors kept for a long side
 
@@ -126,6 +127,16 @@ class Covariance:
         return self.rows.is_white and self.columns.is_white
 
     @cached_property
+    def quiet_variance(self) -> float:
+        """The variance along a median direction, of those in which X varies at all."""
+        medians = []
+        for values in self.rows.eigenvalues(), self.columns.eigenvalues():
+            medians.append(
+                values[values > values[0] * 3 * torch.finfo(self.like.dtype).eps].median()
+            )
+        return self.variance * float(medians[0] * medians[1])
+
+    @cached_property
     def in_cosines(self) -> "Covariance":
         m, q = self.rows.size, self.columns.size
         rows = self.rows.in_cosines(self.like, m <= q)
@@ -134,23 +145,27 @@ class Covariance:
     @property
     def may_be_spiked(self) -> bool:
         """Whether a few directions among many hold most of the variance."""
-        n_entries = self.rows.size * self.columns.size
-        if n_entries < 4 * _SPIKES or self.is_white:
+        count = self._n_spikes
+        if not count or self.is_white:
             return False
-        leading = torch.outer(*(side.eigenvalues()[:_SPIKES] for side in (self.rows, self.columns)))
-        return bool(leading.flatten().topk(_SPIKES).values.sum() > 0.9 * n_entries)
+        leading = torch.outer(*(side.eigenvalues()[:count] for side in (self.rows, self.columns)))
+        total = self.rows.size * self.columns.size
+        return bool(leading.flatten().topk(count).values.sum() > 0.9 * total)
+
+    @property
+    def _n_spikes(self) -> int:
+        return min(_SPIKES, self.rows.size * self.columns.size // 4)
 
     def with_spikes(self, samples: Tensor) -> "Covariance":
         """With the spikes of `samples`, if they leave little out."""
         flat = samples.flatten(1)
-        probes = flat[:: max(-(-len(flat) // _SPIKES), 2)] / flat.abs().max() ** 2
+        probes = flat[:: max(-(-len(flat) // self._n_spikes), 2)] / flat.abs().max() ** 2
         leading = torch.linalg.qr((probes @ flat.T).T).Q
         spikes = leading.T @ flat
         left_out = flat.addmm(leading, spikes, alpha=-1).square_().sum().item() / flat.shape[1]
         if left_out > 0.01 * self.variance:
             return self
-        # What is left out is itself uneven, and the metric does best near its larger eigenvalues.
-        floor = max(30 * left_out, 1e-6 * self.variance)
+        floor = max(UNEVENNESS * left_out, 1e-6 * self.variance)
         remainder = Covariance(
             floor, Spectrum(self.rows.size), Spectrum(self.columns.size), self.like
         )
@@ -163,13 +178,13 @@ def _spectrum(lines: Tensor, total: float, is_shorter: bool, denoise: bool) -> S
     # By Marchenko and Pastur, white lines give eigenvalues of variance `noise`, all below `edge`.
     noise = size / count if denoise else 0.0
     edge = 1.3 * (1 + noise**0.5) ** 2
-    floor = 100 * torch.finfo(lines.dtype).eps
+    floor = 2 * torch.finfo(lines.dtype).eps
     if size <= _LONG_SIDE or is_shorter:
         gram = lines.T @ lines * (size / total)
         if denoise and gram.square().sum() / size - 1 < 1.5 * noise + 0.02:
             return Spectrum(size)
         values, basis = torch.linalg.eigh(gram)
-        return Spectrum(size, basis, values.clamp(min=floor))
+        return Spectrum(size, basis, values.clamp(min=floor * values.max()))
 
     lines = lines / total**0.5
     generator = torch.Generator().manual_seed(0)
@@ -185,4 +200,11 @@ def _spectrum(lines: Tensor, total: float, is_shorter: bool, denoise: bool) -> S
     rest = (rest + 0.1 * rest.mean()).clamp(min=floor)
     if not len(values):
         return Spectrum(size) if rest.var() < 0.1 + 3 / count else Spectrum(size, rest=rest)
-    return Spectrum(size, basis, values.clamp(min=floor), rest)
+    return Spectrum(size, basis, values.clamp(min=floor * values.max()), rest)
+
+
+def weighted_median(values: Tensor, weights: Tensor) -> Tensor:
+    """(..., n) -> (..., 1)."""
+    ordered, order = values.sort(-1)
+    below = weights.double().expand_as(values).gather(-1, order).cumsum(-1)
+    return ordered.gather(-1, (below < (0.5 - 1e-6) * below[..., -1:]).sum(-1, keepdim=True))

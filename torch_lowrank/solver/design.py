@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torch_lowrank.solver.covariance import Covariance
+from torch_lowrank.solver.covariance import Covariance, weighted_median
 
 Samples = NDArray | Tensor
 
@@ -18,6 +18,7 @@ _BLOCK_BYTES = {"cpu": 2**25, "cuda": 2**30}
 _SPARE_BYTES = {"cpu": 48 * 2**20, "cuda": 2**31}
 _FEW_COLUMNS = 4  # up to here a product is bound by memory, not by arithmetic
 _MOST_LANES = 8
+_WILD = 30.0  # times the size of the median sample
 _LARGE_OFFSET = 30.0  # in standard deviations; beyond it, implicit centring loses too many digits
 
 
@@ -129,11 +130,22 @@ class Design:
         return Covariance.estimate(self.centred_sample(max(128, few_passes)), denoise=True)
 
     def centred_sample(self, n_rows: int) -> Tensor:
-        """At most `n_rows` samples, centred and scaled by the roots of their shares of weight."""
+        """At most `n_rows` samples, centred and scaled by the roots of their shares of weight.
+
+        Wild samples are left out: they would make every other one look like nothing.
+        """
         rows, shares = self._subsample(n_rows)
-        if self._mean is not None:
-            rows -= self._mean.view(self.shape)
         self._check_finite(rows)
+        sizes = torch.maximum(rows.amax((1, 2)), -rows.amin((1, 2)))
+        typical = weighted_median(sizes, shares * (sizes > 0))
+        if self.dtype == torch.float32 and typical > 0 and not 1e-16 < typical < 1e17:
+            raise ValueError(
+                f"X is of size {typical.item():.0e}: rescale it, or pass it as float64"
+            )
+        shares = shares * (sizes <= _WILD * typical)
+        shares /= shares.sum()
+        if self._mean is not None:
+            rows -= torch.tensordot(shares, rows, 1)
         return rows.mul_(shares.sqrt()[:, None, None])
 
     def _subsample(self, n_rows: int) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,7 @@ class Memory(PerFit):
     changes: Tensor
     inverse: Tensor  # (B, LENGTH, LENGTH)
     products: Tensor  # (B, 1, LENGTH): ⟨s_i, y_i⟩
+    scale: Tensor  # (B, 1, 1): the factor that the newest pair put on the preconditioner
     newest: int = 0
 
     @classmethod
@@ -31,7 +32,7 @@ class Memory(PerFit):
         n_fits, size = len(point), point[0].numel()
         shapes = [(LENGTH, size), (LENGTH, size), (LENGTH, LENGTH), (1, LENGTH)]
         steps, changes, inverse, products = (point.new_zeros(n_fits, *shape) for shape in shapes)
-        return cls(steps, changes, inverse, products)
+        return cls(steps, changes, inverse, products, point.new_ones(n_fits, 1, 1))
 
     def push(self, step: Tensor, change: Tensor) -> None:
         """Replace the oldest pair. One that shows no positive curvature is left out."""
@@ -60,7 +61,8 @@ class Memory(PerFit):
         base, solved = precondition(stack).transpose(1, 2).flatten(2).chunk(2, 1)
         # The newest pair corrects the preconditioner's scale.
         scale = self.products[..., self.newest, None] / torch.bmm(change, solved.mT)
-        base = base * torch.where(scale > 0, scale, 1).clamp_(max=1e6)
+        self.scale = torch.where(scale > 0, scale, 1).clamp_(max=1e6)
+        base = base * self.scale
         back = torch.baddbmm(along * self.products, base, self.changes.mT, alpha=-1)
         result = torch.baddbmm(base, torch.bmm(back, self.inverse), self.steps, beta=-1, alpha=-1)
         return result.view(gradient.shape)

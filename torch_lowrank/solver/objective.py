@@ -145,7 +145,11 @@ class Objective(PerFit):
                 coef = coef * torch.where(free, support, lines)
         estimate = Estimate.at(self.problem, coef, offset)
         estimate.duals, estimate.support = [norm.dual for norm in self.norms], support
-        gamma, _ = self.problem.covariates.restore(offset)
-        penalty = self.fits.alpha * self.problem.penalty.value(coef).sum(1)
+        return estimate, self.true_value(estimate)
+
+    def true_value(self, estimate: Estimate) -> Tensor:
+        """The objective without smoothing, (B,)."""
+        gamma, _ = self.problem.covariates.restore(estimate.offset)
+        penalty = self.fits.alpha * self.problem.penalty.value(estimate.coef).sum(1)
         penalty += self.problem.gamma_l1 * gamma.abs().sum((1, 2))
-        return estimate, self.mean_loss(estimate.eta) + penalty
+        return self.mean_loss(estimate.eta) + penalty

@@ -33,6 +33,8 @@ class Progress(PerFit):
         # Near a smooth optimum the objective is quadratic in the error; with a norm, partly linear.
         tol = max(tol**2, tol / 300) if objective.norms else tol**2
         negligible = (max(30 * eps, tol) ** 2 * null_loss.abs()).clamp(min=1e-40)
+        if not objective.problem.loss.depends_on_residual:  # y keeps its level, and its rounding
+            negligible += (30 * eps) ** 2 * objective.fits.mean(objective.fits.y.abs()).sum(1)
         places = torch.arange(len(value), device=value.device)
         blur, is_smooth = 1e-15 * null_loss.abs(), not objective.norms
         return cls(

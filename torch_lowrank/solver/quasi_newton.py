@@ -51,7 +51,9 @@ def minimise(
         # Half the slope is the decrease that the quadratic model expects.
         gain = (step * current.gradient).sum((1, 2), dtype=torch.float64).abs_().mul_(0.5)
 
-        converged, leaving = _verdict(progress, current, gain, max_iter)
+        # One steep direction can shrink the whole model, and so hide what the others could gain.
+        hidden = gain / (5 * memory.scale.view(-1)).clamp(max=1)
+        converged, leaving = _verdict(progress, current, hidden, max_iter)
         if leaving is not None:
             if leaving.all():
                 last = _solution(objective, chart, current, progress, converged)
@@ -112,7 +114,9 @@ def _verdict(
     leaving = converged = converged & progress.has_settled(current.value)
     if checks_stall:
         stalled = progress.has_stalled(gain)
-        at_rounding = gain <= progress.eps**0.5 * current.value.abs() + 1e3 * progress.negligible
+        at_rounding = (
+            gain <= 10 * progress.eps**0.5 * current.value.abs() + 1e3 * progress.negligible
+        )
         converged, leaving = converged | stalled & at_rounding, leaving | stalled
     leaving = leaving | is_last
     return converged, leaving if leaving.any() else None

@@ -78,14 +78,15 @@ class Solver:
             start = (
                 Solver(tol=0.03, max_iter=8)._solve(problem, firmer, None, eases_in=False).estimate
             )
-        origin = start or self.null_model(problem, fits)
-        null_loss = objective.mean_loss(_constant_model(problem, fits).eta)
+        constant = _constant_model(problem, fits)
+        null_loss = objective.mean_loss(constant.eta)
+        origin = _no_worse(objective, start, constant) if start else self.null_model(problem, fits)
         objective.begin(origin, null_loss)
         eta: Tensor | None = None
         if not isinstance(chart, Factors):
             coordinates, eta = origin.coef.flatten(2), origin.eta
         elif start:
-            coordinates = warm_factors(objective, chart, start)
+            coordinates = warm_factors(objective, chart, origin)
         else:
             coordinates, eta = cold_factors(objective, chart, origin)
         point = torch.cat([coordinates, origin.offset], -1)
@@ -108,6 +109,17 @@ class Solver:
             best = Solver(tol=1e-2, max_iter=100)(without, unpenalised, start)
             model.offset, model.eta = best.estimate.offset, best.estimate.eta
         return model
+
+
+def _no_worse(objective: Objective, start: Estimate, constant: Estimate) -> Estimate:
+    """`start`, with the `constant` model for the fits where that is the better beginning."""
+    worse = ~(objective.true_value(start) <= objective.mean_loss(constant.eta))
+    if not worse.any():
+        return start
+    index, start = worse.nonzero()[:, 0], replace(start, support=None).map(torch.clone)
+    blank = replace(constant, duals=[torch.zeros_like(dual) for dual in start.duals])
+    start.put(index, blank.take(index))
+    return start
 
 
 def _constant_model(problem: Problem, fits: Fits) -> Estimate:
