@@ -49,7 +49,7 @@ def rows(seed: int, scale: float, device: torch.device) -> Iterator[Row]:
     for count in 1, len(X):
         yield {"name": f"predict {count}", "ours": timed(partial(model.predict, X[:count]))[0]}
     for n, (m, q) in (50, (8, 8)), (1000, (571, 7)), (100, (30000, 50)):
-        yield row(f"n={round(n * scale)} {m}×{q}", *draw(n, (m, q)))
+        yield row(f'n={round(n * scale)} {m}×{q}, alpha="auto"', *draw(n, (m, q)), alpha="auto")
 
     X, y, *_ = make_shape("disk", round(500 * scale), random_state=seed)
     rest()

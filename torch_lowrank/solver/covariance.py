@@ -114,12 +114,15 @@ class Covariance:
 
         With `denoise`, correlation that sampling alone would explain is left out.
         """
-        count, m, q = samples.shape
+        _, m, q = samples.shape
         total = torch.linalg.vector_norm(samples, dim=-1).double().square().sum().item()
         if not total > 0:
             return cls(1.0, Spectrum(m), Spectrum(q), samples.new_empty(0))
-        rows = _spectrum(samples.mT.reshape(count * q, m), total, m <= q, denoise)
-        columns = _spectrum(samples.view(count * m, q), total, q <= m, denoise)
+        short, long = (samples.mT, samples) if m <= q else (samples, samples.mT)
+        first = _spectrum(short.flatten(0, 1), total, denoise)
+        # Correlation between the lines of one sample spreads the long side's eigenvalues too.
+        second = _spectrum(long.flatten(0, 1), total, denoise, across=first if m != q else None)
+        rows, columns = (first, second) if m <= q else (second, first)
         return cls(total / (m * q), rows, columns, samples.new_empty(0))
 
     @property
@@ -172,14 +175,15 @@ class Covariance:
         return replace(self, spikes=spikes.view(-1, *samples.shape[1:]), remainder=remainder)
 
 
-def _spectrum(lines: Tensor, total: float, is_shorter: bool, denoise: bool) -> Spectrum:
-    """The spectrum of linesᵀ lines, whose trace is `total`."""
+def _spectrum(
+    lines: Tensor, total: float, denoise: bool, across: Spectrum | None = None
+) -> Spectrum:
+    """The spectrum of linesᵀ lines, whose trace is `total`. The longer side gets the other's."""
     count, size = lines.shape
-    # By Marchenko and Pastur, white lines give eigenvalues of variance `noise`, all below `edge`.
+    # By Marchenko and Pastur, white lines give eigenvalues of variance `noise`.
     noise = size / count if denoise else 0.0
-    edge = 1.3 * (1 + noise**0.5) ** 2
     floor = 2 * torch.finfo(lines.dtype).eps
-    if size <= _LONG_SIDE or is_shorter:
+    if size <= _LONG_SIDE or across is None:
         gram = lines.T @ lines * (size / total)
         if denoise and gram.square().sum() / size - 1 < 1.5 * noise + 0.02:
             return Spectrum(size)
@@ -193,7 +197,9 @@ def _spectrum(lines: Tensor, total: float, is_shorter: bool, denoise: bool) -> S
     scores = lines @ basis
     values, rotation = torch.linalg.eigh(scores.T @ scores * size)
     if denoise:
+        edge = 1.3 * (1 + noise**0.5) ** 2 * across.eigenvalues()[0].item()
         strong = values > edge * (size - values.sum()) / (size - _LEADING)
+        strong &= values[-1] > edge
         values, rotation = values[strong], rotation[:, strong]
     basis = basis @ rotation
     rest = torch.addmm(lines, scores @ rotation, basis.T, alpha=-1).square_().sum(0) * size

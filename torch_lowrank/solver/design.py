@@ -135,8 +135,8 @@ class Design:
         Wild samples are left out: they would make every other one look like nothing.
         """
         rows, shares = self._subsample(n_rows)
-        self._check_finite(rows)
-        sizes = torch.maximum(rows.amax((1, 2)), -rows.amin((1, 2)))
+        sizes = torch.maximum(rows.flatten(1).amax(1), -rows.flatten(1).amin(1))
+        self._check_finite(sizes)
         typical = weighted_median(sizes, shares * (sizes > 0))
         if self.dtype == torch.float32 and typical > 0 and not 1e-16 < typical < 1e17:
             raise ValueError(

@@ -20,13 +20,10 @@ class Metric:
         reach = (2 * gain[:, None] / (loss * covariance.variance + in_coef[:, None])).sqrt()
         kronecker, laplacian = covariance.remainder or covariance, objective.roughness()
         if laplacian is not None:
-            # The Laplacian's eigenvalues average 4. A little stays on the identity, since the
-            # smoothest modes are not as free as they seem.
-            kronecker, in_coef, laplacian = (
-                kronecker.in_cosines,
-                in_coef - 0.999 * laplacian,
-                laplacian / 4,
-            )
+            # The smoothest modes are not as free as they seem, so a little stays on the identity.
+            kept = torch.minimum(1e-3 * laplacian, loss.mean(1) * covariance.variance)
+            in_coef = (in_coef - laplacian).clamp(min=0) + kept
+            kronecker, laplacian = kronecker.in_cosines, laplacian / 4  # its mean eigenvalue
         curvature = Curvature(
             loss, in_coef, laplacian, objective.nuclear, reach, objective.fits.rank
         )
