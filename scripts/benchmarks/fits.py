@@ -45,6 +45,7 @@ def fit(workload: Workload, **options: Any) -> Any:
 
 def race(peer: Any, workload: Workload, target: float, patience: float) -> peers.Race:
     """The median of five races, or of three, or one, as the peer gets slower."""
+    peers.Race(target, 0).run(peer, workload)  # a first call also pays for imports
     rest()
     races = [peers.Race(target, patience).run(peer, workload)]
     if peer is not peers.tensorly_cp and races[0].times[-1] < patience:
