@@ -23,8 +23,9 @@ def contract(x: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> Ten
         with without_autocast(left):
             C = torch.bmm(left, right)
         return linear(x.flatten(-2), C.flatten(1), bias)
-    eta = route(x.reshape(-1, *x.shape[-2:]), left, right).T.contiguous()
-    return (eta if bias is None else eta + bias).reshape(*x.shape[:-2], left.shape[0])
+    eta = route(x.reshape(-1, *x.shape[-2:]), left, right)
+    eta = eta if bias is None else eta + bias
+    return eta if x.ndim == 3 else eta.view(*x.shape[:-2], left.shape[0])
 
 
 def _choose_route(x: Tensor, left: Tensor, right: Tensor) -> Route | None:
@@ -45,20 +46,17 @@ def _choose_route(x: Tensor, left: Tensor, right: Tensor) -> Route | None:
 
 
 def _through_factors(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Never form C. Returns (K, batch)."""
+    """Never form C."""
     if x.shape[1] < x.shape[2]:
         x, left, right = x.mT, right.mT, left.mT
-    return (torch.einsum("kmr,bmq->krbq", left, x) * right.unsqueeze(2)).sum((1, 3))
+    return (torch.einsum("kmr,bmq->krbq", left, x) * right.unsqueeze(2)).sum((1, 3)).T.contiguous()
 
 
 def _in_blocks(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
-    """Give each thread a block of rows: BLAS threads a product with few outputs poorly.
-
-    Returns (K, batch).
-    """
+    """Give each thread a block of rows: BLAS threads a product with few outputs poorly."""
     blocks = _row_blocks(x.shape[1])
     C = (left.unflatten(1, (blocks, -1)).transpose(0, 1) @ right).flatten(2)
-    return torch.bmm(C, x.reshape(x.shape[0], blocks, -1).permute(1, 2, 0)).sum(0)
+    return torch.bmm(C, x.reshape(x.shape[0], blocks, -1).permute(1, 2, 0)).mT.sum(0)
 
 
 def _row_blocks(m: int) -> int:

@@ -1,16 +1,14 @@
 """The manifold of m × q matrices of rank r."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor, bmm
 
-from torch_lowrank import _kernels
 from torch_lowrank._geoopt import Manifold
-from torch_lowrank._kernels import Blocks
+from torch_lowrank._kernels import Blocks, Frame, as_rows
 from torch_lowrank._modes import is_tracing, without_autocast
 
 
@@ -133,7 +131,7 @@ class FixedRank(Manifold):
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """Remove from Up and Vp their parts along U and V."""
-        return self._run(_kernels.project, x, u)[0]
+        return self._run(Frame.project, x, u)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         """Turn autograd's gradient [g_U; g_S; g_V] into the tangent projection of ∂loss/∂C.
@@ -141,7 +139,7 @@ class FixedRank(Manifold):
         M = g_S, Up = (I − UUᵀ) g_U S⁺ᵀ and Vp = (I − VVᵀ) g_V S⁺. The inverse is damped: a singular
         value at the level of rounding moves through M alone until it has grown.
         """
-        return self._run(partial(_kernels.gradient, dtype=x.dtype), x, u)[0]
+        return self._run(Frame.gradient, x, u)
 
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False
@@ -159,35 +157,22 @@ class FixedRank(Manifold):
         With Y = C + u, the new U spans Y V and the new matrix is U Uᵀ Y. It stays bounded however
         small the singular values are, and the new bases lie next to the old.
         """
-        return self._run(_kernels.retract, x, u)[0]
+        return self._run(Frame.retract, x, u)
 
     # The geodesics have no closed form.
     expmap = retr
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """Project the matrix that `v` stands for at `x` onto the tangent space at `y`."""
-        return self._run(_kernels.transport, x, y, v)[0]
+        return self._run(Frame.transport, x, y, v)
 
-    def retr_transp(self, x: Tensor, u: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        y, carried = self._run(_kernels.retract_and_transport, x, u, v)
-        return y, carried
-
-    def _run(self, kernel: Callable[..., Sequence[Tensor]], *packed: Tensor) -> list[Tensor]:
-        """Apply a function of blocks to packed tensors, and pack each three blocks it returns."""
-        like = packed[0]
-        if any(tensor.shape != like.shape for tensor in packed):
-            return self._run(kernel, *torch.broadcast_tensors(*packed))
+    def _run(self, kernel: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
+        """Apply a method of the `Frame` at `x` to packed tensors."""
+        if any(tensor.shape != x.shape for tensor in others):
+            return self._run(kernel, *torch.broadcast_tensors(x, *others))
         with torch.inference_mode():  # a tenth faster than no_grad on such small matrices
-            blocks = kernel(*map(self._rows, packed))
-        return [_packed(blocks[i : i + 3], like) for i in range(0, len(blocks), 3)]
-
-    def _rows(self, packed: Tensor) -> Blocks:
-        """The transposed blocks in float64, with one batch axis. Long rows multiply fastest."""
-        if packed.ndim != 3:
-            packed = packed.reshape(-1, *packed.shape[-2:])
-        rows = packed.mT.to(torch.float64, memory_format=torch.contiguous_format)
-        first, core, last = rows.split_with_sizes((self.m, self.rank, self.q), dim=2)
-        return first, core, last
+            packed = kernel(Frame(x, self.m, self.q), *map(as_rows, others)).mT
+        return packed.to(x.dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _check_shape(self, shape: Sequence[int], name: str) -> tuple[bool, str | None]:
         expected = (self.m + self.rank + self.q, self.rank)
@@ -200,10 +185,10 @@ class FixedRank(Manifold):
     ) -> tuple[bool, str | None]:
         if not x.isfinite().all():
             return False, "the point holds NaN or infinity"
-        Ut, _, Vt = self._rows(x)
-        identity = torch.eye(self.rank, dtype=Ut.dtype, device=Ut.device)
-        for name, rows in ("U", Ut), ("V", Vt):
-            if not torch.allclose(rows @ rows.mT, identity, atol=atol, rtol=rtol):
+        U, _, V = self.unpack_tensor(x.double())
+        identity = torch.eye(self.rank, dtype=U.dtype, device=U.device)
+        for name, basis in ("U", U), ("V", V):
+            if not torch.allclose(basis.mT @ basis, identity, atol=atol, rtol=rtol):
                 return False, f"{name}ᵀ{name} is not the identity with atol={atol}, rtol={rtol}"
         return True, None
 
@@ -220,12 +205,6 @@ def check_count(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
     return int(value)
-
-
-def _packed(rows: Sequence[Tensor], like: Tensor) -> Tensor:
-    """The inverse of `FixedRank._rows`."""
-    packed = torch.cat(tuple(rows), dim=2).mT.to(like.dtype, memory_format=torch.contiguous_format)
-    return packed if like.ndim == 3 else packed.reshape(like.shape)
 
 
 def _positive_qr_basis(columns: Tensor) -> Tensor:

@@ -80,6 +80,15 @@ def test_retraction_is_of_second_order(case):
     assert distance_to_truncated_svd(1e-3) < distance_to_truncated_svd(1e-2) / 700 + 1e-12
 
 
+@pytest.mark.parametrize("length", [1e-2, 1, 10])
+def test_retraction_is_projector_splitting(case, length):
+    manifold, x, u, _, _ = case
+    Y = manifold.dense(x) + as_matrix(manifold, x, length * u)
+    U1 = torch.linalg.qr(Y @ manifold.unpack_tensor(x)[2]).Q
+    error = manifold.dense(manifold.retr(x, length * u)) - U1 @ U1.mT @ Y
+    assert error.norm() < 1e-4 * length * u.norm()  # damping accounts for the rest
+
+
 def test_transport_is_the_projection_at_the_new_point(case):
     manifold, x, u, v, _ = case
     y, carried = manifold.retr_transp(x, u, v)

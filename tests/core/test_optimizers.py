@@ -11,8 +11,9 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
-from torch_lowrank import LowRankBilinearLayer
+from torch_lowrank import FixedRank, LowRankBilinearLayer
 from torch_lowrank.optim import RiemannianAdamW, RiemannianSGD, clip_grad_norm_
+from torch_lowrank.optim._step import Step
 
 PAIRS = {"sgd": (RiemannianSGD, torch.optim.SGD), "adamw": (RiemannianAdamW, torch.optim.AdamW)}
 OPTIONS = [
@@ -61,6 +62,36 @@ def test_weight_decay_shrinks_c_once(optimizer_class, problem):
     layer.factors.grad = torch.zeros_like(layer.factors)
     optimizer_class(layer.parameters(), lr=0.1, weight_decay=0.5).step()
     assert_close(layer.coef(), 0.95 * before)
+
+
+@pytest.mark.parametrize(("name", "options"), OPTIONS)
+@pytest.mark.parametrize("batch", [(), (3,), (2, 3)])
+def test_fixed_rank_steps_as_through_its_public_methods(name, options, batch, device, monkeypatch):
+    manifold = FixedRank((7, 5), 2)
+    start = manifold.random(*batch, 14, 2, dtype=torch.float64, device=device)
+    grads = torch.randn(5, *start.shape, dtype=start.dtype, device=device)
+
+    def train():
+        point = geoopt.ManifoldParameter(start.clone(), manifold=manifold)
+        optimizer = PAIRS[name][0]([point], **options)
+        for grad in grads:
+            point.grad = grad.clone()
+            optimizer.step()
+        return point, optimizer.state[point]
+
+    fast = train()
+    monkeypatch.setattr("torch_lowrank.optim._first_order.FixedRankStep", Step)
+    assert_close(fast, train())
+
+
+def test_autograd_sees_a_step_and_the_state_stays_editable(problem, make_optimizer):
+    layer = problem.layer()
+    optimizer, stale = make_optimizer(layer.parameters()), layer.coef().sum()
+    problem.train(layer, optimizer, 1)
+    with pytest.raises(RuntimeError, match=r"modified.*inplace"):
+        stale.backward()
+    tensors = filter(torch.is_tensor, optimizer.state[layer.factors].values())
+    assert not any(tensor.is_inference() for tensor in tensors)
 
 
 def test_adamw_first_moves_each_free_parameter_by_the_rate(problem):

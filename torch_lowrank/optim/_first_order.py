@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from torch_lowrank._geoopt import ManifoldTensor
-from torch_lowrank._modes import never_compiled, without_autocast
-from torch_lowrank.optim._geometry import gradient
+from torch_lowrank._modes import never_compiled
+from torch_lowrank.manifold import FixedRank
+from torch_lowrank.optim._step import FixedRankStep, Step
 
 Group = dict[str, Any]
 
@@ -27,17 +28,21 @@ class FirstOrderOptimizer(Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step. Return the loss of `closure`, if there is one."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         for group in self.param_groups:
             active = [p for p in group["params"] if p.grad is not None]
             if ordinary := [p for p in active if not isinstance(p, ManifoldTensor)]:
                 self._step_ordinary(ordinary, group)
             for point in active:
                 if isinstance(point, ManifoldTensor):
-                    with without_autocast(point):
-                        grad = gradient(point)
-                        self._step_on_manifold(point, -grad if group["maximize"] else grad, group)
+                    kind = FixedRankStep if isinstance(point.manifold, FixedRank) else Step
+                    with kind.mode(point):
+                        step = kind(point)
+                        grad = step.gradient()
+                        self._step_on_manifold(step, -grad if group["maximize"] else grad, group)
         # Inside an autocast block, the next forward pass would reuse casts of the old weights.
         torch.clear_autocast_cache()
         return loss
@@ -45,5 +50,5 @@ class FirstOrderOptimizer(Optimizer):
     def _step_ordinary(self, params: list[Any], group: Group) -> None:
         raise NotImplementedError
 
-    def _step_on_manifold(self, point: ManifoldTensor, grad: Tensor, group: Group) -> None:
+    def _step_on_manifold(self, step: Step, grad: Tensor, group: Group) -> None:
         raise NotImplementedError

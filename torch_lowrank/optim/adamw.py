@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from torch_lowrank._geoopt import ManifoldTensor
 from torch_lowrank.optim._first_order import FirstOrderOptimizer, Group
-from torch_lowrank.optim._geometry import add_decay, move
+from torch_lowrank.optim._step import Step
 
 _PASSED_ON = "lr", "eps", "weight_decay", "amsgrad", "maximize", "foreach", "capturable", "fused"
 
@@ -53,7 +53,9 @@ class RiemannianAdamW(FirstOrderOptimizer):
     def _state_of(self, parameter: Tensor, square: Tensor, group: Group) -> dict[str, Any]:
         """The parameter's state, whose second moments have the shape of `square`."""
         state = self.state[parameter]
-        if not state:
+        if state:
+            return state
+        with torch.inference_mode(False):
             if isinstance(parameter, ManifoldTensor) and not group["capturable"]:
                 state["step"] = 0
             else:
@@ -83,22 +85,23 @@ class RiemannianAdamW(FirstOrderOptimizer):
             **{name: group[name] for name in _PASSED_ON},
         )
 
-    def _step_on_manifold(self, point: ManifoldTensor, grad: Tensor, group: Group) -> None:
+    def _step_on_manifold(self, step: Step, grad: Tensor, group: Group) -> None:
+        point = step.point
         _check_capture(point, group)
         beta1, beta2 = group["betas"]
         square = point.manifold.component_inner(point, grad).to(point.dtype)
         state = self._state_of(point, square, group)
         state["step"] += 1
-        mean = state["exp_avg"].lerp_(grad, 1 - beta1)
+        mean = step.carry(state["exp_avg"]).lerp_(grad, 1 - beta1)
         square = state["exp_avg_sq"].lerp_(square, 1 - beta2)
         if group["amsgrad"]:
             square = state["max_exp_avg_sq"].clamp_(min=square)
         correction = (1 - beta2 ** state["step"]) ** 0.5
         rate = group["lr"] * correction / (1 - beta1 ** state["step"])
-        step = (mean / square.sqrt().add_(group["eps"] * correction)).mul_(-rate)
+        update = (mean / square.sqrt().add_(group["eps"] * correction)).mul_(-rate)
         if group["weight_decay"]:
-            add_decay(step, point, -group["lr"] * group["weight_decay"])
-        move(point, step, mean)
+            step.add_decay(update, -group["lr"] * group["weight_decay"])
+        step.move(update)
 
 
 def _check_capture(parameter: Tensor, group: Group) -> None:

@@ -18,8 +18,8 @@ def sufficient_decrease(value: Any, trial_value: Any, step: Any, slope: Any) -> 
 def conjugate_coefficient(square: Any, cross: Any, previous_square: Any) -> Any:
     """Polak and Ribière's β, cut off at zero, which restarts the directions.
 
-    With P the preconditioner, `square` is ⟨g, Pg⟩, `cross` is ⟨g_previous, Pg⟩ and
-    `previous_square` is the last step's `square`, which must be positive.
+    `square` is ⟨g, g⟩, `cross` is ⟨g_previous, g⟩ and `previous_square` is the last step's
+    `square`, which must be positive. All three are taken in the same metric.
     """
     beta = (square - cross) / previous_square
     return (beta + abs(beta)) / 2

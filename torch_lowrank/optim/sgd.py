@@ -7,9 +7,8 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
-from torch_lowrank._geoopt import ManifoldTensor
 from torch_lowrank.optim._first_order import FirstOrderOptimizer, Group
-from torch_lowrank.optim._geometry import add_decay, move
+from torch_lowrank.optim._step import Step
 
 
 class RiemannianSGD(FirstOrderOptimizer):
@@ -69,16 +68,16 @@ class RiemannianSGD(FirstOrderOptimizer):
         for state, buffer in zip(states, buffers, strict=True):
             state["momentum_buffer"] = buffer
 
-    def _step_on_manifold(self, point: ManifoldTensor, grad: Tensor, group: Group) -> None:
+    def _step_on_manifold(self, step: Step, grad: Tensor, group: Group) -> None:
         if group["weight_decay"]:
             grad = grad.clone()
-            add_decay(grad, point, group["weight_decay"])
-        buffer = None
+            step.add_decay(grad, group["weight_decay"])
         if momentum := group["momentum"]:
-            buffer = self.state[point].get("momentum_buffer")
-            if buffer is None:
-                buffer = self.state[point]["momentum_buffer"] = grad.clone()
-            else:
-                buffer.mul_(momentum).add_(grad, alpha=1 - group["dampening"])
+            state = self.state[step.point]
+            if first := state.get("momentum_buffer") is None:
+                with torch.inference_mode(False):
+                    state["momentum_buffer"] = torch.zeros_like(step.point)
+            buffer = step.carry(state["momentum_buffer"])
+            buffer.mul_(momentum).add_(grad, alpha=1 if first else 1 - group["dampening"])
             grad = grad.add(buffer, alpha=momentum) if group["nesterov"] else buffer
-        move(point, grad * -group["lr"], buffer)
+        step.move(grad * -group["lr"])
