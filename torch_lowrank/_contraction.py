@@ -40,7 +40,8 @@ def _choose_route(x: Tensor, left: Tensor, right: Tensor) -> Route | None:
     forming_cost = min(max(25, entries * x.element_size() / 2**18), 140)
     if entries >= 2**16 and 0 < extra_cost < forming_cost:
         return _through_factors
-    if outputs < 32 and x.numel() >= 2**19 and _row_blocks(m) > 1:
+    # In blocks, the gradient of x comes out transposed, and its copy costs more than they save.
+    if outputs <= 64 and x.numel() >= 2**19 and not x.requires_grad and _row_blocks(m) > 1:
         return _in_blocks
     return None
 

@@ -44,16 +44,18 @@ def two_threads():
         ((64, 33), 3, 2, (2, 130)),
     ],
 )
-def test_values_and_gradients_follow_the_formula(shape, outputs, rank, batch, device, two_threads):
+@pytest.mark.parametrize("as_head", [False, True])
+@pytest.mark.usefixtures("two_threads")
+def test_values_and_gradients_follow_the_formula(shape, outputs, rank, batch, as_head, device):
     options = {"device": device, "dtype": torch.float64}
     layer = full_layer(shape, outputs, rank, **options)
-    x = torch.randn(*batch, *shape[::-1], requires_grad=True, **options).mT  # not contiguous
+    x = torch.randn(*batch, *shape[::-1], requires_grad=as_head, **options).mT  # not contiguous
     z = torch.randn(*batch, 2, requires_grad=True, **options)
     eta, expected = layer(x, z), reference(layer, x, z)
     assert_close(eta, expected)
     assert eta.is_contiguous()
     assert_close(layer.to_dense()(x, z), expected)
-    inputs, weights = [x, z, *layer.parameters()], torch.randn_like(eta)
+    inputs, weights = [x] * as_head + [z, *layer.parameters()], torch.randn_like(eta)
     assert_close(*(torch.autograd.grad(output, inputs, weights) for output in (eta, expected)))
 
 
