@@ -17,6 +17,8 @@ from torch_lowrank.optim import RiemannianAdamW
 # (batch, m, q, outputs, rank)
 HEADS = [(64, 512, 49, 10, 2), (32, 2048, 49, 100, 2)]
 STANDALONE = (64, 64, 64, 1, 3)
+# These do less than the layer, so the question is what it costs beyond them.
+BASELINES = {"plain U Vᵀ", "nn.Linear"}
 ROUNDS = 15
 SECONDS_PER_ROUND = 0.04
 
@@ -61,20 +63,26 @@ def rows(device: torch.device, seed: int, scale: float) -> Iterator[dict[str, An
     ]
     for sizes in workloads:
         yield _row(f"training step, (B, m, q, K, r) = {sizes}", _training(sizes, device), device)
+    for sizes in workloads[: len(HEADS)]:
+        jobs = _training(sizes, device, input_grad=True)
+        yield _row(f"training step with a gradient for x, {sizes}", jobs, device)
     for _, m, q, outputs, rank in workloads:
         for batch in 1, 256:
             jobs = _inference((batch, m, q, outputs, rank), device)
             yield _row(f"inference, (B, m, q, K) = {(batch, m, q, outputs)}", jobs, device)
 
 
-def _training(sizes: Sizes, device: torch.device) -> dict[str, Job]:
+def _training(sizes: Sizes, device: torch.device, *, input_grad: bool = False) -> dict[str, Job]:
+    """`input_grad` is the case of a head whose backbone trains too."""
     batch, m, q, outputs, rank = sizes
     x, y = torch.randn(batch, m, q, device=device), torch.randn(batch, outputs, device=device)
+    x.requires_grad_(input_grad)
 
     def job(model: nn.Module, optimizer_class: Callable[..., torch.optim.Optimizer]) -> Job:
         optimizer = optimizer_class(model.to(device).parameters(), lr=1e-3)
 
         def step() -> None:
+            x.grad = None
             optimizer.zero_grad()
             mse_loss(model(x), y).backward()
             optimizer.step()
@@ -118,7 +126,15 @@ def _row(name: str, jobs: dict[str, Job], device: torch.device) -> dict[str, Any
         for _ in range(ROUNDS)
     ]
     medians = {label: statistics.median(times[label] for times in rounds) for label in jobs}
-    return {"name": name, "ours": medians.pop("ours"), "peers": medians}
+    ours = medians.pop("ours")
+    note = "; ".join(_comparison(ours, label, seconds) for label, seconds in medians.items())
+    return {"name": name, "ours": ours, "peers": medians, "note": note}
+
+
+def _comparison(ours: float, label: str, seconds: float) -> str:
+    if label in BASELINES:
+        return f"{ours / seconds:.2f} times the time of {label}"
+    return f"{seconds / ours:.2f} times as fast as {label}"
 
 
 def _seconds(job: Job, calls: int, device: torch.device) -> float:
