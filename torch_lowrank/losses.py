@@ -102,7 +102,7 @@ class Poisson(Loss):
     """exp(η) − y η, for counts y ≥ 0."""
 
     def value(self, y: Tensor, eta: Tensor) -> Tensor:
-        return self.inverse_link(eta) - y * eta.clamp(max=_LARGEST_EXPONENT)
+        return self.inverse_link(eta) - y * eta.clamp(max=LARGEST_EXPONENT)
 
     def gradient(self, y: Tensor, eta: Tensor) -> Tensor:
         return self.inverse_link(eta) - y
@@ -117,7 +117,7 @@ class Poisson(Loss):
         return mean.clamp(min=_RAREST).log()
 
     def inverse_link(self, eta: Tensor) -> Tensor:
-        return eta.clamp(max=_LARGEST_EXPONENT).exp()
+        return eta.clamp(max=LARGEST_EXPONENT).exp()
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class Softmax(Logistic):
 
 
 # A held-out sample has weight 0, and 0 × ∞ would spoil the sum.
-_LARGEST_EXPONENT = 80.0
+LARGEST_EXPONENT = 80.0
 # A fold may hold no sample of a class, and its intercept must still be finite.
 _RAREST = 1e-7
 

@@ -12,15 +12,16 @@ from torch_lowrank.solver import Covariates, Design, Fits, Problem, Solver
 from torch_lowrank.solver.memory import LENGTH, Memory
 
 
-def test_memory_equals_the_bfgs_recursion():
+@pytest.mark.parametrize("kind", [torch.asarray, torch.Tensor.numpy])
+def test_memory_equals_the_bfgs_recursion(kind):
     size, metric = 12, torch.rand(12, dtype=torch.float64) + 0.5
     root = torch.randn(size, size, dtype=torch.float64)
     steps = torch.randn(LENGTH + 3, size, dtype=torch.float64)
     changes = steps @ (root @ root.T + torch.eye(size))
     changes[-2] *= -1  # negative curvature: this pair must be left out
-    memory = Memory.empty(steps[:1, None])
+    memory = Memory.empty(kind(steps[:1, None]))
     for step, change in zip(steps, changes, strict=True):
-        memory.push(step[None, None], change[None, None])
+        memory.push(kind(step[None, None]), kind(change[None, None]))
 
     inverse = metric.diag() * (steps[-1] @ changes[-1]) / (changes[-1] ** 2 @ metric)
     for step, change in zip(steps[-LENGTH:], changes[-LENGTH:], strict=True):
@@ -28,8 +29,8 @@ def test_memory_equals_the_bfgs_recursion():
             turn = torch.eye(size) - torch.outer(step, change) / product
             inverse = turn @ inverse @ turn.T + torch.outer(step, step) / product
     gradient = torch.randn(size, dtype=torch.float64)
-    direction = memory.direction(gradient[None, None], lambda stack: stack * metric)
-    torch.testing.assert_close(direction[0, 0], -inverse @ gradient)
+    direction = memory.direction(kind(gradient[None, None]), lambda stack: stack * kind(metric))
+    torch.testing.assert_close(torch.asarray(direction[0, 0]), -inverse @ gradient)
 
 
 @pytest.mark.parametrize("name", PENALTIES)

@@ -166,7 +166,7 @@ class LowRankModel(BaseEstimator, ABC):
     def _adopt(self, task: Task, fits: Fits, solution: Solution) -> None:
         """Take a finished fit as this model. Only here, so that a failed fit loses nothing."""
         design, estimate = task.problem.design, solution.estimate
-        if not (estimate.coef.sum() + solution.history.sum()).isfinite():
+        if not np.isfinite(estimate.coef.sum().item() + solution.history.sum()):
             raise FloatingPointError(f"the fit overflowed {design.dtype}: rescale X or y")
         if task.problem.loss.couples_outputs and fits.rank == min(design.shape):
             # A constant in every class's C changes no probability, and `tv` does not see it either.
@@ -190,8 +190,8 @@ class LowRankModel(BaseEstimator, ABC):
         self.threshold_ = getattr(task.problem.loss, "threshold", None)
         if fits.threshold is not None:
             self.threshold_ = fits.threshold[0, :, 0].numpy(force=True)[squeeze]
-        self.n_iter_, self.n_passes_ = max(int(solution.n_iter), 1), design.passes
-        self.objective_history_ = solution.history[0].numpy(force=True)
+        self.n_iter_, self.n_passes_ = max(int(solution.n_iter[0]), 1), design.passes
+        self.objective_history_ = solution.history[0]
         self.__dict__.pop("feature_names_in_", None)
         if task.table is not None:
             validate_data(self, task.table, skip_check_array=True)

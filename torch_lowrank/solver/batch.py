@@ -4,44 +4,55 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_lowrank.losses import Huber, Loss
 from torch_lowrank.penalties import Penalty
+from torch_lowrank.solver.arrays import Array, to_host, to_tensor
 from torch_lowrank.solver.covariates import Covariates
 from torch_lowrank.solver.design import Design
 
 
 @dataclass
 class PerFit:
-    """A record whose tensors all have one row a fit, so that fits can leave the batch."""
+    """A record whose arrays all have one row a fit, so that fits can leave the batch."""
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        """A copy with every tensor changed."""
+    def map(self, change: Callable[[Array], Array]) -> Self:
+        """A copy with every array changed."""
         return replace(self, **{name: _map(value, change) for name, value in vars(self).items()})
 
-    def take(self, index: Tensor) -> Self:
+    def take(self, index: Array) -> Self:
         """A copy that holds the fits at `index`."""
-        return self.map(lambda tensor: tensor.index_select(0, index))
+        on_host, on_device = to_host(index), to_tensor(index)
+        return self.map(
+            lambda rows: (
+                rows.index_select(0, on_device.to(rows.device))
+                if isinstance(rows, Tensor)
+                else rows[on_host]
+            )
+        )
 
-    def put(self, index: Tensor, part: Self) -> None:
+    def put(self, index: NDArray, part: Self) -> None:
         """Overwrite the fits at `index` with those of `part`."""
         for name, value in vars(self).items():
             _put(value, index, getattr(part, name))
 
 
-def _map(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
+def _map(value: Any, change: Callable[[Array], Array]) -> Any:
+    if isinstance(value, np.ndarray | Tensor):
         return change(value)
     if isinstance(value, list):
         return [_map(item, change) for item in value]
     return value.map(change) if isinstance(value, PerFit) else value
 
 
-def _put(value: Any, index: Tensor, part: Any) -> None:
-    if isinstance(value, Tensor):
-        value.index_copy_(0, index, part)
+def _put(value: Any, index: NDArray, part: Any) -> None:
+    if isinstance(value, np.ndarray):
+        value[index] = part
+    elif isinstance(value, Tensor):
+        value.index_copy_(0, to_tensor(index).to(value.device), part)
     elif isinstance(value, list):
         for item, item_part in zip(value, part, strict=True):
             _put(item, index, item_part)
@@ -96,25 +107,19 @@ class Estimate(PerFit):
 @dataclass
 class Solution(PerFit):
     estimate: Estimate
-    history: Tensor  # (B, iterations + 1): the objective, its last value repeated once a fit stops
-    n_iter: Tensor  # (B,)
-    converged: Tensor  # (B,)
+    history: NDArray  # (B, iterations + 1): the objective; its last value repeats once a fit stops
+    n_iter: NDArray  # (B,)
+    converged: NDArray  # (B,)
 
 
-def join(parts: list[tuple[Tensor, Solution]]) -> Solution:
+def join(parts: list[tuple[NDArray, Solution]]) -> Solution:
     """One batch from parts, each with the places of its fits in the whole."""
     if len(parts) == 1:
         return parts[0][1]
-    length = max(part.history.shape[1] for _, part in parts)
+    columns = np.arange(max(part.history.shape[1] for _, part in parts))
     for _, part in parts:
-        padding = part.history[:, -1:].expand(-1, length - part.history.shape[1])
-        part.history = torch.cat([part.history, padding], 1)
-    whole = parts[0][1].take(torch.zeros_like(torch.cat([places for places, _ in parts])))
+        part.history = part.history.take(columns, axis=1, mode="clip")
+    whole = parts[0][1].take(np.zeros(sum(len(places) for places, _ in parts), np.int64))
     for places, part in parts:
         whole.put(places, part)
     return whole
-
-
-def add_scaled(base: Tensor, scale: Tensor, term: Tensor) -> Tensor:
-    """base + scale · term, with one scale a fit."""
-    return torch.addcmul(base, scale.to(base.dtype).view(-1, *[1] * (base.ndim - 1)), term)

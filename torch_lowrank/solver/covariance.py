@@ -9,6 +9,8 @@ import torch
 from scipy.fft import idct
 from torch import Tensor
 
+from torch_lowrank.solver.arrays import Array, library_of, like
+
 _LONG_SIDE = 256  # beyond it, a full eigendecomposition costs more than it saves
 _SPIKES = 40
 UNEVENNESS = 30  # of what the spikes leave out; the metric does best near its larger eigenvalues
@@ -38,35 +40,37 @@ class Spectrum:
         """qᵀ Δ q of each vector q of the basis, where Δ is the Laplacian of the side."""
         return None if self.basis is None else self.basis.diff(dim=0).square().sum(0)
 
-    def in_cosines(self, like: Tensor, is_shorter: bool) -> "Spectrum":
+    def in_cosines(self, model: Tensor, is_shorter: bool) -> "Spectrum":
         """The same, with the Laplacian's eigenvectors as the basis if it had none."""
         if self.basis is not None:
             return self
         if self.size > _LONG_SIDE and not is_shorter:
-            return LongCosines(self.size, rest=like.new_ones(self.size))
-        cosines = like.new_tensor(idct(np.eye(self.size), norm="ortho", axis=0))
-        return Spectrum(self.size, cosines, like.new_ones(self.size))
+            return LongCosines(self.size, rest=model.new_ones(self.size))
+        cosines = model.new_tensor(idct(np.eye(self.size), norm="ortho", axis=0))
+        return Spectrum(self.size, cosines, model.new_ones(self.size))
 
-    def function(self, of: Callable[..., Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
+    def function(self, of: Callable[..., Array], model: Array) -> Callable[[Array], Array]:
         """The map v ↦ v f(A) on rows (..., size), where f = of(eigenvalues, their roughness)."""
         if self.basis is None:
-            diagonal = of(like.new_ones(1) if self.rest is None else self.rest, _ROUGHNESS_OF_REST)
+            rest = like(model, np.ones(1) if self.rest is None else self.rest)
+            diagonal = of(rest, _ROUGHNESS_OF_REST)
             return lambda rows: rows * diagonal
-        basis, on_basis = self.basis, of(self.values, self.roughness)
-        if self.rest is None:
-            return lambda rows: (rows @ basis * on_basis) @ basis.T
-        on_rest = of(self.rest, _ROUGHNESS_OF_REST)
+        basis = like(model, self.basis)
+        on_basis = of(like(model, self.values), like(model, self.roughness))
+        on_rest = None if self.rest is None else of(like(model, self.rest), _ROUGHNESS_OF_REST)
 
-        def both_parts(rows: Tensor) -> Tensor:
-            inside = rows @ basis
-            outside = (rows - inside @ basis.T) * on_rest
-            return outside + (inside * on_basis - outside @ basis) @ basis.T
+        def apply(rows: Array) -> Array:
+            inside = _times(rows, basis)
+            if on_rest is None:
+                return _times(inside * on_basis, basis.T)
+            outside = (rows - _times(inside, basis.T)) * on_rest
+            return outside + _times(inside * on_basis - _times(outside, basis), basis.T)
 
-        return both_parts
+        return apply
 
-    def gram(self, rows: Tensor) -> Tensor:
-        """rows A rowsᵀ: (N, r, size) -> (N, r, r)."""
-        return torch.bmm(self.function(lambda values, _: values, rows)(rows), rows.mT)
+    def gram(self, rows: Array) -> Array:
+        """rows A rowsᵀ: (..., r, size) -> (..., r, r)."""
+        return self.function(lambda values, _: values, rows)(rows) @ rows.mT
 
     def eigenvalues(self) -> Tensor:
         """(size,), descending, in float64 on the CPU."""
@@ -79,17 +83,20 @@ class Spectrum:
 class LongCosines(Spectrum):
     """A long, uncorrelated side in the Laplacian's eigenbasis, reached by an FFT of its mirror."""
 
-    def function(self, of: Callable[..., Tensor], like: Tensor) -> Callable[[Tensor], Tensor]:
-        angles = torch.linspace(
-            0, torch.pi / 2, self.size + 1, dtype=like.dtype, device=like.device
-        )
-        gains = of(torch.ones_like(angles), 4 * angles.sin().square())
+    def function(self, of: Callable[..., Array], model: Array) -> Callable[[Array], Array]:
+        xp, roughness = library_of(model), 2 - 2 * np.cos(np.linspace(0, np.pi, self.size + 1))
+        gains = of(1.0, like(model, roughness))
 
-        def filtered(rows: Tensor) -> Tensor:
-            mirrored = torch.cat([rows, rows.flip(-1)], -1)
-            return torch.fft.irfft(torch.fft.rfft(mirrored) * gains)[..., : self.size]
+        def filtered(rows: Array) -> Array:
+            mirrored = xp.concat([rows, xp.flip(rows, (-1,))], axis=-1)
+            return xp.fft.irfft(xp.fft.rfft(mirrored) * gains)[..., : self.size]
 
         return filtered
+
+
+def _times(rows: Array, matrix: Array) -> Array:
+    """rows @ matrix as one product, where NumPy would make one for each leading index."""
+    return (rows.reshape(-1, rows.shape[-1]) @ matrix).reshape(*rows.shape[:-1], -1)
 
 
 @dataclass(frozen=True)
@@ -104,7 +111,7 @@ class Covariance:
     variance: float
     rows: Spectrum
     columns: Spectrum
-    like: Tensor  # an empty tensor of the working type
+    empty: Tensor  # a tensor of the working type
     spikes: Tensor | None = None
     remainder: "Covariance | None" = None
 
@@ -135,15 +142,15 @@ class Covariance:
         medians = []
         for values in self.rows.eigenvalues(), self.columns.eigenvalues():
             medians.append(
-                values[values > values[0] * 3 * torch.finfo(self.like.dtype).eps].median()
+                values[values > values[0] * 3 * torch.finfo(self.empty.dtype).eps].median()
             )
         return self.variance * float(medians[0] * medians[1])
 
     @cached_property
     def in_cosines(self) -> "Covariance":
         m, q = self.rows.size, self.columns.size
-        rows = self.rows.in_cosines(self.like, m <= q)
-        return replace(self, rows=rows, columns=self.columns.in_cosines(self.like, q <= m))
+        rows = self.rows.in_cosines(self.empty, m <= q)
+        return replace(self, rows=rows, columns=self.columns.in_cosines(self.empty, q <= m))
 
     @property
     def may_be_spiked(self) -> bool:
@@ -170,7 +177,7 @@ class Covariance:
             return self
         floor = max(UNEVENNESS * left_out, 1e-6 * self.variance)
         remainder = Covariance(
-            floor, Spectrum(self.rows.size), Spectrum(self.columns.size), self.like
+            floor, Spectrum(self.rows.size), Spectrum(self.columns.size), self.empty
         )
         return replace(self, spikes=spikes.view(-1, *samples.shape[1:]), remainder=remainder)
 

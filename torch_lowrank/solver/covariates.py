@@ -1,7 +1,11 @@
 """The covariates z and the intercept, in standard units."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from torch_lowrank.solver.arrays import Array, like, to_host
 
 
 class Covariates:
@@ -41,12 +45,12 @@ class Covariates:
             values, basis = values.sign(), torch.ones_like(values).diag()
         ones = z.new_ones(int(intercept))
         self.rows = torch.cat([rows, ones[:, None].expand(-1, len(z))]).to(dtype)
-        self._values = torch.cat([values, ones])
+        self._values = to_host(torch.cat([values, ones]))
         self._basis = torch.block_diag(basis, ones.diag()).to(dtype)
-        self._is_gamma = torch.cat([torch.ones_like(values), 0 * ones])
+        self._is_gamma = np.arange(len(self.rows)) < self.n_covariates
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self.rows.shape[0]
 
     def apply(self, offset: Tensor) -> Tensor:
         return offset @ self.rows
@@ -54,14 +58,14 @@ class Covariates:
     def adjoint(self, residual: Tensor) -> Tensor:
         return residual @ self.rows.T
 
-    def inverse_metric(self, loss: Tensor, penalty: Tensor) -> Tensor:
+    def inverse_metric(self, point: Array, loss: NDArray, penalty: NDArray) -> Array:
         """(B, K, P, P), from the curvatures of the loss (B, K) and of the penalty on γ (B,).
 
         Steps keep out of the directions that neither of them determines.
         """
         values = loss[..., None] * self._values + penalty[:, None, None] * self._is_gamma
-        inverses = torch.where(values > 0, 1 / values, 0).to(self._basis.dtype)
-        return self._basis * inverses[..., None, :] @ self._basis.T
+        basis, inverses = like(point, self._basis), like(point, np.where(values > 0, 1 / values, 0))
+        return basis * inverses[..., None, :] @ basis.T
 
     def restore(self, offset: Tensor) -> tuple[Tensor, Tensor]:
         """γ (..., p) and b (...) for z as it was given, in float64."""

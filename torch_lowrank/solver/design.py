@@ -1,15 +1,21 @@
 """The one class that touches X."""
 
+import sys
 import warnings
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, cached_property, reduce
+from importlib import import_module
+from types import ModuleType
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from torch_lowrank.solver import blas
 from torch_lowrank.solver.covariance import Covariance, weighted_median
+from torch_lowrank.solver.residual import Residual
 
 Samples = NDArray | Tensor
 
@@ -17,7 +23,7 @@ _CACHED_BYTES = 2**23  # a block that is still in the CPU's cache when it is rea
 _BLOCK_BYTES = {"cpu": 2**25, "cuda": 2**30}
 _SPARE_BYTES = {"cpu": 48 * 2**20, "cuda": 2**31}
 _FEW_COLUMNS = 4  # up to here a product is bound by memory, not by arithmetic
-_MOST_LANES = 8
+_MANY_COLUMNS = 40  # beyond it, BLAS is in its element
 _WILD = 30.0  # times the size of the median sample
 _LARGE_OFFSET = 30.0  # in standard deviations; beyond it, implicit centring loses too many digits
 
@@ -43,6 +49,8 @@ class Design:
         self._shift: Tensor | None = None  # subtracted from each block as it is read
         self._mean: Tensor | None = None  # what is left of the mean: subtracted from the products
         self._buffer: Tensor | None = None
+        self._whole: Tensor | None = None  # all of X as (n, m·q), where it can be read in place
+        self._products: ModuleType = blas
 
     def prepare(self, weights: Tensor, *, centre: bool) -> None:
         """Get ready for many passes over samples of these weights (n,), centred or not."""
@@ -56,6 +64,10 @@ class Design:
         if self.n_samples <= self._block_rows:  # it fits in the buffer: convert it only once
             self._source = self._read(slice(0, self.n_samples))
             self._shift = self._buffer = None
+        if isinstance(self._source, Tensor) and self._is_ready(self._source):
+            self._whole = self._source.view(self.n_samples, -1)
+        if self.device.type == "cpu" and min(self.n_samples, self._block_rows) >= 8:
+            self._products = _fastest_on_cpu()
         if centre:
             shares = (weights / weights.sum()).to(self.device, self.dtype)
             self._mean = self.adjoint(shares).flatten()
@@ -78,7 +90,8 @@ class Design:
     def apply(self, coef: Tensor) -> Tensor:
         """η of each matrix: (..., m, q) -> (..., n)."""
         columns = coef.reshape(-1, self.n_entries)
-        eta = torch.cat([_forward(block, columns) for _, block in self._blocks(len(columns))], 1)
+        products = self._products_for(columns)
+        eta = _joined([products.forward(block, columns) for _, block in self._blocks()])
         self._check_finite(eta)
         if self._mean is not None:
             eta -= (columns @ self._mean)[:, None]
@@ -87,34 +100,41 @@ class Design:
     def adjoint(self, residual: Tensor) -> Tensor:
         """Σ r_i (X_i − mean): (..., n) -> (..., m, q)."""
         columns = residual.reshape(-1, self.n_samples)
-        total = None
-        for rows, block in self._blocks(len(columns)):
-            total = _accumulate(total, block, columns[:, rows])
-        result = self._finish_adjoint(total, columns)
-        self._check_finite(result)
-        return result.view(*residual.shape[:-1], *self.shape)
+        products = self._products_for(columns)
+        parts = (products.adjoint(block, columns[:, rows]) for rows, block in self._blocks())
+        total = reduce(Tensor.add_, parts)
+        self._check_finite(total)
+        return self._centred(total, columns).view(*residual.shape[:-1], *self.shape)
 
     def sweep(
-        self, coef: Tensor, base: Tensor, derivative: Callable[[Tensor, slice], Tensor]
+        self, coef: Tensor, base: Tensor, residual: Residual
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`apply`, then `adjoint`, with each block read from memory once.
 
-        For coef (B, K, m, q) and base (B, K, n), returns η = base + apply(coef), the residual
-        r = derivative(η[..., rows], rows) over all the blocks, and adjoint(r).
+        For coef (B, K, m, q) and base (B, K, n), returns η = base + apply(coef), the residual r
+        there, and adjoint(r).
         """
         columns = coef.reshape(-1, self.n_entries)
         if self._mean is not None:
             base = base - (columns @ self._mean).view(*base.shape[:2], 1)
+        products = self._products_for(columns)
+        is_fused = products is not blas and type(residual.loss) in products.LINKS
         etas, residuals, total = [], [], None
-        for rows, block in self._blocks(len(columns)):
-            eta = _forward(block, columns).view(*base.shape[:2], -1).add_(base[..., rows])
-            residual = derivative(eta, rows)
-            total = _accumulate(total, block, residual.flatten(0, 1))
+        for rows, block in self._blocks(twice=not is_fused and len(columns) <= _FEW_COLUMNS):
+            is_whole = block is self._whole
+            start, local = (base, residual) if is_whole else (base[..., rows], residual.of(rows))
+            if is_fused:
+                eta, weights, part = products.sweep(block, columns, start, local)
+            else:
+                eta = products.forward(block, columns).view(start.shape).add_(start)
+                weights = local.at(eta)
+                part = products.adjoint(block, weights.flatten(0, 1))
+            total = part if total is None else total.add_(part)
             etas.append(eta)
-            residuals.append(residual)
-        if len(etas) > 1:
-            eta, residual = torch.cat(etas, -1), torch.cat(residuals, -1)
-        return eta, residual, self._finish_adjoint(total, residual.flatten(0, 1)).view(coef.shape)
+            residuals.append(weights)
+        assert total is not None
+        weights = _joined(residuals)
+        return _joined(etas), weights, self._centred(total, weights).view_as(coef)
 
     @cached_property
     def covariance(self) -> Covariance:
@@ -168,29 +188,36 @@ class Design:
             rows -= self._shift
         return rows, (counts.double() / counts.sum()).to(rows)
 
-    def _blocks(self, n_columns: int) -> Iterator[tuple[slice, Tensor]]:
-        """One pass: the rows of each block, and its samples as (lanes, rows / lanes, m·q).
+    def _products_for(self, columns: Tensor) -> ModuleType:
+        return self._products if columns.shape[0] <= _MANY_COLUMNS else blas
 
-        On the CPU each thread takes a lane, because BLAS runs a thin product on one core only.
-        """
+    def _blocks(self, *, twice: bool = False) -> Iterator[tuple[slice, Tensor]]:
+        """One pass: the rows of each block, and its samples (rows, m·q), read once or `twice`."""
         self.passes += 1
-        lanes, size = 1, self._block_rows
-        if self.device.type == "cpu":
-            lanes = min(torch.get_num_threads(), _MOST_LANES, 1 + size // (2 * n_columns))
-            if n_columns <= _FEW_COLUMNS and self.n_samples > size:
-                size = min(size, self._rows_in(_CACHED_BYTES))
-        start = 0
-        while start < self.n_samples:
-            count = min(size, self.n_samples - start)
-            lanes = lanes if count >= lanes else 1
-            rows = slice(start, start + count - count % lanes)
-            yield rows, self._read(rows).view(lanes, -1, self.n_entries)
-            start = rows.stop
+        size = self._block_rows
+        if self._whole is not None and not twice:
+            size *= 8  # in place, a block only has to be short enough to interrupt
+        elif self.device.type == "cpu" and self.n_samples > size:
+            size = min(size, max(self._rows_in(_CACHED_BYTES), 128 * (not twice), 16))
+        if self._whole is not None and self.n_samples <= size:
+            yield slice(None), self._whole
+            return
+        for start in range(0, self.n_samples, size):
+            rows = slice(start, start + size)
+            yield rows, self._read(rows).view(-1, self.n_entries)
+
+    def _is_ready(self, block: Tensor) -> bool:
+        """Whether the products can take these samples as they are."""
+        return (
+            (block.dtype, block.device) == (self.dtype, self.device)
+            and self._shift is None
+            and block[0].is_contiguous()
+            and block.stride(0) >= self.n_entries
+        )
 
     def _read(self, rows: slice) -> Tensor:
         block = _as_tensor(self._source[rows])
-        ready = block.dtype == self.dtype and block.device == self.device and self._shift is None
-        if ready and block[0].is_contiguous() and block.stride(0) >= self.n_entries:
+        if self._is_ready(block):
             return block
         if self._buffer is None:
             shape = (min(self._block_rows, self.n_samples), *self.shape)
@@ -201,12 +228,11 @@ class Design:
     def _rows_in(self, n_bytes: int) -> int:
         return max(n_bytes // (self.n_entries * self.dtype.itemsize), 2)
 
-    def _finish_adjoint(self, total: Tensor | None, residual: Tensor) -> Tensor:
-        assert total is not None
-        result = total.sum(0)
-        if self._mean is not None:
-            result.addmm_(residual.sum(1, keepdim=True), self._mean[None], alpha=-1)
-        return result
+    def _centred(self, total: Tensor, residual: Tensor) -> Tensor:
+        """Σ r_i X_i (C, m·q) -> Σ r_i (X_i − mean), in place."""
+        if self._mean is None:
+            return total
+        return total.addcmul_(residual.sum(-1).view(-1, 1), self._mean, value=-1)
 
     def _check_finite(self, result: Tensor) -> None:
         """NaN and infinity in X spread to whatever is computed from it, so X needs no scan."""
@@ -221,17 +247,17 @@ class Design:
                 )
 
 
-def _forward(block: Tensor, columns: Tensor) -> Tensor:
-    lanes = torch.bmm(columns.expand(len(block), -1, -1), block.mT)
-    return lanes.transpose(0, 1).flatten(1)
+@cache
+def _fastest_on_cpu() -> ModuleType:
+    """Numba's loops on Linux. Elsewhere it may bring a second OpenMP, which can crash torch."""
+    if sys.platform == "linux":
+        with suppress(ImportError):  # as when NumPy is newer than Numba allows
+            return import_module("torch_lowrank.solver.compiled")
+    return blas
 
 
-def _accumulate(total: Tensor | None, block: Tensor, residual: Tensor) -> Tensor:
-    lanes = residual.view(len(residual), len(block), -1).transpose(0, 1)
-    if total is None:
-        return torch.bmm(lanes, block)
-    total[: len(block)].baddbmm_(lanes, block)
-    return total
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
 def _is_viewable(X: Samples) -> bool:

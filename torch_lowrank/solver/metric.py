@@ -1,9 +1,10 @@
 """The preconditioner: the Gauss-Newton Hessian that the model of the covariance implies."""
 
-import torch
-import torch.nn.functional as F
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from torch_lowrank.solver.arrays import Array, library_of, like, to_host
 from torch_lowrank.solver.charts import Chart, Curvature
 from torch_lowrank.solver.objective import Objective
 
@@ -12,53 +13,57 @@ class Metric:
     """The inverse Hessian at `point`. `gain` (B,) is the decrease that the fits still expect."""
 
     def __init__(
-        self, objective: Objective, chart: Chart, point: Tensor, eta: Tensor, gain: Tensor
+        self, objective: Objective, chart: Chart, point: Array, eta: Tensor, gain: NDArray
     ) -> None:
         covariance, covariates = objective.problem.design.covariance, objective.problem.covariates
-        loss = objective.loss_curvature(eta)
+        loss, self._xp = objective.loss_curvature(eta), library_of(point)
         in_coef, in_offset = objective.penalty_curvatures()
-        reach = (2 * gain[:, None] / (loss * covariance.variance + in_coef[:, None])).sqrt()
+        reach = np.sqrt(2 * gain[:, None] / (loss * covariance.variance + in_coef[:, None]))
         kronecker, laplacian = covariance.remainder or covariance, objective.roughness()
         if laplacian is not None:
             # The smoothest modes are not as free as they seem, so a little stays on the identity.
-            kept = torch.minimum(1e-3 * laplacian, loss.mean(1) * covariance.variance)
-            in_coef = (in_coef - laplacian).clamp(min=0) + kept
+            kept = np.minimum(1e-3 * laplacian, loss.mean(1) * covariance.variance)
+            in_coef = np.maximum(in_coef - laplacian, 0) + kept
             kronecker, laplacian = kronecker.in_cosines, laplacian / 4  # its mean eigenvalue
-        curvature = Curvature(
-            loss, in_coef, laplacian, objective.nuclear, reach, objective.fits.rank
-        )
-        self._chart, self._spikes = chart, covariance.spikes
+        curvature = Curvature(loss, in_coef, laplacian, objective.nuclear, reach, objective.rank)
+        self._chart, self._spikes = chart, None
         self._on_coef = chart.inverse_metric(point, kronecker, curvature)
-        self._on_offset = covariates.inverse_metric(loss, in_offset) if len(covariates) else None
-        if self._spikes is not None:
+        self._on_offset = None
+        if len(covariates):
+            self._on_offset = covariates.inverse_metric(point, loss, in_offset)
+        if covariance.spikes is not None:
             # Woodbury's identity adds loss · JᵀJ, where J maps a step to its scores on the spikes.
+            self._spikes = like(point, covariance.spikes)
             jacobian = chart.pull_back_each(point, self._spikes)
-            self._solved = torch.cat(self._on_coef(jacobian), -1)
-            core = (jacobian @ self._solved.mT).double()
-            margin = 1 + 100 * torch.finfo(point.dtype).eps  # keeps the result positive definite
-            core.diagonal(dim1=-2, dim2=-1).mul_(margin).add_(1 / loss[..., None])
-            self._core = torch.linalg.inv_ex(core).inverse
+            self._solved = self._xp.concat(self._on_coef(jacobian), axis=-1)
+            core = to_host(jacobian @ self._solved.mT).astype(float)
+            diagonal = np.einsum("...ii->...i", core)
+            diagonal *= 1 + 100 * float(self._xp.finfo(point.dtype).eps)  # stays positive definite
+            diagonal += 1 / loss[..., None]
+            self._core = np.linalg.inv(core)
 
-    def __call__(self, stack: Tensor) -> Tensor:
+    def __call__(self, stack: Array) -> Array:
         """(B, K, s, D) -> the same."""
-        pieces = self._on_coef(stack)
+        pieces, size = self._on_coef(stack), self._chart.size
         if self._spikes is not None:
-            scores = stack[..., : self._chart.size] @ self._solved.mT
-            pieces = [torch.cat(pieces, -1).sub_(self._step_with(scores))]
+            scores = stack[..., :size] @ self._solved.mT
+            pieces = [self._xp.concat(pieces, axis=-1) - self._step_with(scores)]
         if self._on_offset is not None:
-            pieces.append(self._chart.offset(stack) @ self._on_offset)
-        return torch.cat(pieces, -1)
+            pieces.append(stack[..., size:] @ self._on_offset)
+        return self._xp.concat(pieces, axis=-1)
 
-    def bend(self, step: Tensor) -> Tensor:
+    def bend(self, step: Array) -> Array:
         """The second-order term that keeps a step of both factors in its valley.
 
         The product of the two factors' steps moves C along the spikes, where the objective is
         steep. This term moves it back.
         """
         assert self._spikes is not None
-        scores = self._chart.coef(step).flatten(2) @ self._spikes.flatten(1).T
-        back = self._step_with(-scores[:, :, None])[:, :, 0]
-        return F.pad(back, (0, step.shape[-1] - self._chart.size))
+        change = like(step, self._chart.coef(step)).reshape(*step.shape[:2], 1, -1)
+        scores = change @ self._spikes.reshape(len(self._spikes), -1).T
+        back = self._xp.zeros_like(step)
+        back[..., : self._chart.size] = self._step_with(-scores)[:, :, 0]
+        return back
 
-    def _step_with(self, scores: Tensor) -> Tensor:
-        return (scores.double() @ self._core).to(scores.dtype) @ self._solved
+    def _step_with(self, scores: Array) -> Array:
+        return like(scores, to_host(scores) @ self._core) @ self._solved

@@ -3,12 +3,16 @@
 from dataclasses import dataclass
 from itertools import zip_longest
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_lowrank.losses import Loss
 from torch_lowrank.penalties import L1, Norm, Nuclear, Penalty
-from torch_lowrank.solver.batch import Estimate, Fits, PerFit, Problem, add_scaled
+from torch_lowrank.solver.arrays import add_scaled, sum_by_fit, to_host
+from torch_lowrank.solver.batch import Estimate, Fits, PerFit, Problem
+from torch_lowrank.solver.residual import Residual
 from torch_lowrank.solver.smoothing import GammaNorm, SmoothedNorm
 
 
@@ -16,7 +20,7 @@ from torch_lowrank.solver.smoothing import GammaNorm, SmoothedNorm
 class Terms(PerFit):
     """A part of the objective at a point: its value (B,) and its gradients."""
 
-    value: Tensor
+    value: NDArray
     coef_gradient: Tensor  # (B, K, m, q)
     offset_gradient: Tensor  # (B, K, P)
 
@@ -31,8 +35,10 @@ class Objective(PerFit):
 
     problem: Problem
     fits: Fits
-    floor: Tensor
-    nuclear: Tensor | None
+    alpha: NDArray
+    rank: NDArray
+    floor: NDArray
+    nuclear: NDArray | None
     smooth: tuple[tuple[float, Penalty], ...]
     norms: list[SmoothedNorm]
 
@@ -42,34 +48,34 @@ class Objective(PerFit):
 
     @classmethod
     def of(cls, problem: Problem, fits: Fits) -> "Objective":
-        terms = problem.penalty.terms() if fits.alpha.any() else ()
+        alpha = to_host(fits.alpha)
+        terms = problem.penalty.terms() if alpha.any() else ()
         nuclear = sum(weight for weight, term in terms if isinstance(term, Nuclear))
         smooth = tuple(pair for pair in terms if not isinstance(pair[1], Norm | Nuclear))
         norms = [
-            SmoothedNorm(term, weight * fits.alpha)
-            for weight, term in terms
-            if isinstance(term, Norm)
+            SmoothedNorm(term, weight * alpha) for weight, term in terms if isinstance(term, Norm)
         ]
         if problem.gamma_l1 and problem.covariates.n_covariates:
-            strength = torch.full_like(fits.alpha, problem.gamma_l1)
+            strength = np.full_like(alpha, problem.gamma_l1)
             # First, so that its multipliers keep their place when alpha goes to 0.
             norms.insert(0, SmoothedNorm(GammaNorm(problem.covariates), strength))
-        floor = fits.mean(problem.loss.floor(fits.y)).sum(1)
-        return cls(problem, fits, floor, nuclear * fits.alpha if nuclear else None, smooth, norms)
+        floor = sum_by_fit(fits.weights * problem.loss.floor(fits.y))
+        on_nuclear = nuclear * alpha if nuclear else None
+        return cls(problem, fits, alpha, to_host(fits.rank), floor, on_nuclear, smooth, norms)
 
-    def mean_loss(self, eta: Tensor) -> Tensor:
-        """(B, K, n) -> (B,), in float64."""
-        values = self.fits.weights * self.loss.value(self.fits.y, eta.double())
-        return values.sum((1, 2)) - self.floor
+    def mean_loss(self, eta: Tensor) -> NDArray:
+        """(B, K, n) -> (B,)."""
+        values = self.loss.value(self.fits.y, eta.double())
+        return sum_by_fit(self.fits.weights * values) - self.floor
 
-    def loss_curvature(self, eta: Tensor) -> Tensor:
+    def loss_curvature(self, eta: Tensor) -> NDArray:
         """The mean of ∂²ℓ/∂η²: (B, K, n) -> (B, K), positive."""
-        return self.fits.mean(self.loss.curvature(self.fits.y, eta.double())).clamp(min=1e-12)
+        mean = self.fits.mean(self.loss.curvature(self.fits.y, eta.double()))
+        return np.maximum(to_host(mean), 1e-12)
 
-    def residual(self, eta: Tensor, rows: slice = slice(None)) -> Tensor:
-        """The derivative of the mean loss in the η of `rows`."""
-        gradient = self.loss.gradient(self.fits.y[..., rows], eta)
-        return (self.fits.weights[..., rows] * gradient).to(eta.dtype)
+    @property
+    def residual(self) -> Residual:
+        return Residual(self.loss, self.fits.y, self.fits.weights)
 
     def loss_terms(
         self, coef: Tensor, offset: Tensor, eta: Tensor | None = None
@@ -79,16 +85,16 @@ class Objective(PerFit):
         if eta is None:
             eta, residual, gradient = design.sweep(coef, covariates.apply(offset), self.residual)
         else:
-            residual = self.residual(eta)
+            residual = self.residual.at(eta)
             gradient = design.adjoint(residual)
         return eta, Terms(self.mean_loss(eta), gradient, covariates.adjoint(residual))
 
-    def penalise(self, coef: Tensor, offset: Tensor, loss: Terms) -> tuple[Terms, Tensor]:
+    def penalise(self, coef: Tensor, offset: Tensor, loss: Terms) -> tuple[Terms, NDArray]:
         """The terms of the smoothed objective, and the value (B,) of the true one."""
         value, coef_gradient, offset_gradient = loss.value, loss.coef_gradient, loss.offset_gradient
         for weight, term in self.smooth:
-            strength = weight * self.fits.alpha
-            value = value + strength * term.value(coef).sum(1)
+            strength = weight * self.alpha
+            value = value + strength * sum_by_fit(term.value(coef))
             coef_gradient = add_scaled(coef_gradient, strength, term.gradient(coef))
         true_value = value
         for norm in self.norms:
@@ -100,25 +106,26 @@ class Objective(PerFit):
                 coef_gradient = add_scaled(coef_gradient, norm.strength, gradient)
         return Terms(value, coef_gradient, offset_gradient), true_value
 
-    def penalty_curvatures(self) -> tuple[Tensor, Tensor]:
+    def penalty_curvatures(self) -> tuple[NDArray, NDArray]:
         """Typical eigenvalues (B,) of the penalties' Hessians, in C and in the offset."""
-        in_coef = self.fits.alpha * sum(weight * term.curvature for weight, term in self.smooth)
-        in_offset = torch.zeros_like(in_coef)
+        in_coef = self.alpha * sum(weight * term.curvature for weight, term in self.smooth)
+        in_offset = np.zeros_like(in_coef)
         for norm in self.norms:
-            (in_offset if norm.on_gamma else in_coef).add_(norm.curvature())
+            total = in_offset if norm.on_gamma else in_coef
+            total += norm.curvature()
         return in_coef, in_offset
 
-    def roughness(self) -> Tensor | None:
+    def roughness(self) -> NDArray | None:
         """The part (B,) of the curvature in C that comes from differences, if any does."""
         parts = [norm.curvature() for norm in self.norms if norm.norm.on_differences]
         parts += [
-            weight * term.curvature * self.fits.alpha
+            weight * term.curvature * self.alpha
             for weight, term in self.smooth
             if term.on_differences
         ]
         return sum(parts[1:], parts[0]) if parts else None
 
-    def begin(self, start: Estimate, null_loss: Tensor) -> None:
+    def begin(self, start: Estimate, null_loss: NDArray) -> None:
         """Set the smoothing up for a run from `start`."""
         if not self.norms:
             return
@@ -127,11 +134,11 @@ class Objective(PerFit):
             unit = 1.0 if norm.on_gamma else self.problem.design.covariance.variance
             norm.begin(norm.argument(start.coef, start.offset), unit * curvature, null_loss, dual)
 
-    def advance(self, coef: Tensor, offset: Tensor, gained: Tensor, allowance: Tensor) -> None:
+    def advance(self, coef: Tensor, offset: Tensor, gained: NDArray, allowance: NDArray) -> None:
         for norm in self.norms:
             norm.advance(norm.argument(coef, offset), gained, allowance)
 
-    def settle(self, coef: Tensor, offset: Tensor) -> tuple[Estimate, Tensor]:
+    def settle(self, coef: Tensor, offset: Tensor) -> tuple[Estimate, NDArray]:
         """The point with its exact zeros in place, and the true objective there (B,)."""
         support = None
         for norm in self.norms:
@@ -147,9 +154,9 @@ class Objective(PerFit):
         estimate.duals, estimate.support = [norm.dual for norm in self.norms], support
         return estimate, self.true_value(estimate)
 
-    def true_value(self, estimate: Estimate) -> Tensor:
+    def true_value(self, estimate: Estimate) -> NDArray:
         """The objective without smoothing, (B,)."""
         gamma, _ = self.problem.covariates.restore(estimate.offset)
-        penalty = self.fits.alpha * self.problem.penalty.value(estimate.coef).sum(1)
-        penalty += self.problem.gamma_l1 * gamma.abs().sum((1, 2))
+        penalty = self.alpha * sum_by_fit(self.problem.penalty.value(estimate.coef))
+        penalty += self.problem.gamma_l1 * sum_by_fit(gamma.abs())
         return self.mean_loss(estimate.eta) + penalty

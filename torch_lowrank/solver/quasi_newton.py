@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_lowrank.optim.rules import sufficient_decrease
-from torch_lowrank.solver.batch import Estimate, PerFit, Solution, add_scaled, join
+from torch_lowrank.solver.arrays import Array, add_scaled, library_of, like, sum_by_fit, to_host
+from torch_lowrank.solver.batch import Estimate, PerFit, Solution, join
 from torch_lowrank.solver.charts import Chart, Factors
 from torch_lowrank.solver.memory import Memory
 from torch_lowrank.solver.metric import Metric
@@ -18,21 +21,21 @@ from torch_lowrank.solver.progress import Progress
 class Iterate(PerFit):
     """A point with all that the solver knows there. `value` is smoothed, `true_value` is not."""
 
-    point: Tensor
+    point: Array
     coef: Tensor
     eta: Tensor
     loss: Terms
-    value: Tensor
-    true_value: Tensor
-    gradient: Tensor
+    value: NDArray
+    true_value: NDArray
+    gradient: Array
 
 
 def minimise(
     objective: Objective,
     chart: Chart,
-    point: Tensor,
+    point: Array,
     eta: Tensor | None,
-    null_loss: Tensor,
+    null_loss: NDArray,
     tol: float,
     max_iter: int,
 ) -> Solution:
@@ -40,8 +43,8 @@ def minimise(
     current, memory = _evaluate(objective, chart, point, eta), Memory.empty(point)
     progress = Progress.begin(objective, current.true_value, null_loss, tol)
     is_curved = has_curved_valleys(objective, chart)
-    gain, metric = current.value.abs(), None
-    finished: list[tuple[Tensor, Solution]] = []
+    xp, gain, metric = library_of(point), abs(current.value), None
+    finished: list[tuple[NDArray, Solution]] = []
     while True:
         if metric is None:
             metric = Metric(
@@ -49,16 +52,16 @@ def minimise(
             )
         step = memory.direction(current.gradient, metric)
         # Half the slope is the decrease that the quadratic model expects.
-        gain = (step * current.gradient).sum((1, 2), dtype=torch.float64).abs_().mul_(0.5)
+        gain = 0.5 * abs(sum_by_fit(step * current.gradient))
 
         # One steep direction can shrink the whole model, and so hide what the others could gain.
-        hidden = gain / (5 * memory.scale.view(-1)).clamp(max=1)
+        hidden = gain / np.minimum(5 * to_host(memory.scale)[:, 0, 0], 1)
         converged, leaving = _verdict(progress, current, hidden, max_iter)
         if leaving is not None:
             if leaving.all():
                 last = _solution(objective, chart, current, progress, converged)
                 return join([*finished, (progress.places, last)])
-            gone, kept = leaving.nonzero()[:, 0], (~leaving).nonzero()[:, 0]
+            gone, kept = np.flatnonzero(leaving), np.flatnonzero(~leaving)
             part = objective.take(gone), chart, current.take(gone), progress.take(gone)
             finished.append((progress.places[gone], _solution(*part, converged[gone])))
             objective, current = objective.take(kept), current.take(kept)
@@ -74,8 +77,8 @@ def minimise(
         trial = _evaluate(objective, chart, sum(path[1:], path[0]))
         accepted = sufficient_decrease(progress.with_rounding(current.value), trial.value, -2, gain)
         if not accepted.all():
-            index = (~accepted).nonzero()[:, 0]
-            path = [term[index].nan_to_num(0, 0, 0) for term in path]
+            index = np.flatnonzero(~accepted)
+            path = [xp.where(xp.isfinite(term), term, 0)[index] for term in path]
             origin = objective.take(index), chart, current.take(index)
             trial.put(index, _search(*origin, path, -2 * gain[index], trial.value[index]))
             memory.forget(index)
@@ -104,8 +107,8 @@ def has_curved_valleys(objective: Objective, chart: Chart) -> bool:
 
 
 def _verdict(
-    progress: Progress, current: Iterate, gain: Tensor, max_iter: int
-) -> tuple[Tensor, Tensor | None]:
+    progress: Progress, current: Iterate, gain: NDArray, max_iter: int
+) -> tuple[NDArray, NDArray | None]:
     """Which fits have converged, and which leave the batch, if any do."""
     converged = gain <= progress.allowance()
     is_last, checks_stall = progress.iteration >= max_iter, progress.iteration % 16 == 15
@@ -115,7 +118,7 @@ def _verdict(
     if checks_stall:
         stalled = progress.has_stalled(gain)
         at_rounding = (
-            gain <= 10 * progress.eps**0.5 * current.value.abs() + 1e3 * progress.negligible
+            gain <= 10 * progress.eps**0.5 * abs(current.value) + 1e3 * progress.negligible
         )
         converged, leaving = converged | stalled & at_rounding, leaving | stalled
     leaving = leaving | is_last
@@ -123,17 +126,16 @@ def _verdict(
 
 
 def _solution(
-    objective: Objective, chart: Chart, last: Iterate, progress: Progress, converged: Tensor
+    objective: Objective, chart: Chart, last: Iterate, progress: Progress, converged: NDArray
 ) -> Solution:
     estimate = Estimate(last.coef, chart.offset(last.point), last.eta)
     if objective.norms or objective.nuclear is not None:
         estimate, progress.history[:, -1] = objective.settle(estimate.coef, estimate.offset)
-    n_iter = torch.full_like(progress.places, progress.iteration)
-    return Solution(estimate, progress.history + objective.floor[:, None], n_iter, converged)
+    return progress.solution(estimate, objective.floor, converged)
 
 
 def _evaluate(
-    objective: Objective, chart: Chart, point: Tensor, eta: Tensor | None = None
+    objective: Objective, chart: Chart, point: Array, eta: Tensor | None = None
 ) -> Iterate:
     coef = chart.coef(point)
     return _complete(
@@ -142,18 +144,19 @@ def _evaluate(
 
 
 def _complete(
-    objective: Objective, chart: Chart, point: Tensor, coef: Tensor, eta: Tensor, loss: Terms
+    objective: Objective, chart: Chart, point: Array, coef: Tensor, eta: Tensor, loss: Terms
 ) -> Iterate:
     """Add the penalties to the `loss`, and take the gradient into the chart."""
     terms, true_value = objective.penalise(coef, chart.offset(point), loss)
     value = terms.value
-    gradient = torch.cat([*chart.pull_back(point, terms.coef_gradient), terms.offset_gradient], -1)
+    pieces = [*chart.pull_back(point, terms.coef_gradient), like(point, terms.offset_gradient)]
+    gradient = library_of(point).concat(pieces, axis=-1)
     if objective.nuclear is not None:
         # ‖C‖* is the least value of ½ (‖L‖² + ‖R‖²) over the factors of C.
         factors, in_factors = point[..., : chart.size], gradient[..., : chart.size]
-        bound = 0.5 * objective.nuclear * factors.square().sum((1, 2))
+        bound = 0.5 * objective.nuclear * sum_by_fit(factors * factors)
         value, true_value = value + bound, true_value + bound
-        in_factors.copy_(add_scaled(in_factors, objective.nuclear, factors))
+        in_factors[:] = add_scaled(in_factors, objective.nuclear, factors)
     return Iterate(point, coef, eta, loss, value, true_value, gradient)
 
 
@@ -161,9 +164,9 @@ def _search(
     objective: Objective,
     chart: Chart,
     origin: Iterate,
-    path: list[Tensor],
-    slope: Tensor,
-    value: Tensor,
+    path: list[Array],
+    slope: NDArray,
+    value: NDArray,
 ) -> Iterate:
     """Backtrack along Σ tⁱ path[i] until Armijo's test passes, where t = 1 gave `value` and failed.
 
@@ -172,23 +175,22 @@ def _search(
     design, covariates = objective.problem.design, objective.problem.covariates
     etas = [origin.eta, *design.apply(torch.stack(chart.expand(path)))]
     etas[1] = etas[1] + covariates.apply(chart.offset(path[1]))
-    length, failing = torch.ones_like(value), torch.ones_like(value, dtype=torch.bool)
+    length, failing = np.ones_like(value), np.ones_like(value, dtype=bool)
     for _ in range(12):
         parabola = -0.5 * slope * length / (value - origin.value - slope * length)
-        length = torch.where(failing, length * parabola.nan_to_num(0).clamp(0.05, 0.5), length)
+        length = np.where(failing, length * np.minimum(np.fmax(parabola, 0.05), 0.5), length)
         point, eta = _polynomial(path, length), _polynomial(etas, length)
         loss = replace(origin.loss, value=objective.mean_loss(eta))
         value = _complete(objective, chart, point, chart.coef(point), eta, loss).value
         failing = ~sufficient_decrease(origin.value, value, length, slope)
         if not failing.any():
             break
-    stays = failing[:, None, None]
-    return _evaluate(
-        objective, chart, origin.point.where(stays, point), origin.eta.where(stays, eta)
-    )
+    else:
+        point[failing], eta[failing] = origin.point[failing], origin.eta[failing]
+    return _evaluate(objective, chart, point, eta)
 
 
-def _polynomial(coefficients: list[Tensor], at: Tensor) -> Tensor:
+def _polynomial(coefficients: list[Array], at: NDArray) -> Array:
     result = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         result = add_scaled(coefficient, at, result)

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_lowrank.penalties import Norm
+from torch_lowrank.solver.arrays import add_scaled, sum_by_fit
 from torch_lowrank.solver.batch import PerFit
 from torch_lowrank.solver.covariates import Covariates
 
@@ -41,8 +44,8 @@ class SmoothedNorm(PerFit):
     """
 
     norm: Norm
-    strength: Tensor  # (B,)
-    width: Tensor = field(default_factory=torch.Tensor)  # (B,)
+    strength: NDArray  # (B,)
+    width: NDArray = field(default_factory=lambda: np.empty(0))  # (B,)
     dual: Tensor = field(default_factory=torch.Tensor)  # (B, K, E)
 
     @property
@@ -53,7 +56,7 @@ class SmoothedNorm(PerFit):
         return offset if self.on_gamma else coef
 
     def begin(
-        self, point: Tensor, curvature: Tensor, null_loss: Tensor, dual: Tensor | None
+        self, point: Tensor, curvature: NDArray, null_loss: NDArray, dual: Tensor | None
     ) -> None:
         """Start at a width that curves about as much as the loss does along one entry.
 
@@ -62,21 +65,21 @@ class SmoothedNorm(PerFit):
         """
         self.dual = torch.zeros_like(self.norm.transform(point)) if dual is None else dual
         matched = 0.5 * self.strength * self.norm.curvature / curvature
-        useful = 10 * null_loss.abs() / (self.strength * max(self.dual[0].numel(), 1))
-        self.width = torch.fmin(matched, useful).clamp(min=1e-30)
+        useful = 10 * abs(null_loss) / (self.strength * max(self.dual[0].numel(), 1))
+        self.width = np.maximum(np.fmin(matched, useful), 1e-30)
 
-    def evaluate(self, point: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def evaluate(self, point: Tensor) -> tuple[NDArray, NDArray, Tensor]:
         """The smoothed and the true value (B,), and the smoothed gradient over `strength`."""
         transformed = self.norm.transform(point)
         best = self.norm.project(self._unprojected(transformed))
-        smoothed = (best * transformed).sum((1, 2)) - 0.5 * self.width * self._distance(best)
-        exact = self.norm.norm(transformed).sum(1)
+        smoothed = sum_by_fit(best * transformed) - 0.5 * self.width * self._distance(best)
+        exact = sum_by_fit(self.norm.norm(transformed))
         return self.strength * smoothed, self.strength * exact, self.norm.adjoint(best, point)
 
-    def curvature(self) -> Tensor:
+    def curvature(self) -> NDArray:
         return self.strength * self.norm.curvature / self.width
 
-    def advance(self, point: Tensor, gained: Tensor, allowance: Tensor) -> None:
+    def advance(self, point: Tensor, gained: NDArray, allowance: NDArray) -> None:
         """Update the multipliers, after a round in which the solver `gained` (B,).
 
         A narrower width speeds them up, at the cost of harder rounds. It is due where their update
@@ -85,9 +88,9 @@ class SmoothedNorm(PerFit):
         transformed = self.norm.transform(point)
         best = self.norm.project(self._unprojected(transformed))
         lags = self.strength * self.width * self._distance(best) > gained + allowance
-        gap = self.norm.norm(transformed).sum(1) - (best * transformed).sum((1, 2))
+        gap = sum_by_fit(self.norm.norm(transformed)) - sum_by_fit(best * transformed)
         shows = (gained < 0.1 * allowance) & (self.strength * gap > 3 * allowance)
-        self.dual, self.width = best, torch.where(lags | shows, self.width / 2, self.width)
+        self.dual, self.width = best, np.where(lags | shows, self.width / 2, self.width)
 
     def zeros(self, point: Tensor) -> Tensor:
         """Where the proximal step would set D C to zero: (B, K, E)."""
@@ -95,8 +98,7 @@ class SmoothedNorm(PerFit):
         return unprojected == self.norm.project(unprojected.clone())
 
     def _unprojected(self, transformed: Tensor) -> Tensor:
-        rate = self.width.reciprocal().to(transformed.dtype).view(-1, 1, 1)
-        return torch.addcmul(self.dual, transformed, rate)
+        return add_scaled(self.dual, 1 / self.width, transformed)
 
-    def _distance(self, dual: Tensor) -> Tensor:
-        return (dual - self.dual).square_().sum((1, 2))
+    def _distance(self, dual: Tensor) -> NDArray:
+        return sum_by_fit((dual - self.dual).square_())

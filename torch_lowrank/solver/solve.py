@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torch_lowrank.penalties import Norm
 from torch_lowrank.solver import memory
+from torch_lowrank.solver.arrays import Array, cheapest, solving
 from torch_lowrank.solver.batch import Estimate, Fits, Problem, Solution, join
 from torch_lowrank.solver.charts import Dense, Factors
 from torch_lowrank.solver.design import Design
@@ -26,7 +28,7 @@ class Solver:
     tol: float = 3e-3
     max_iter: int = 5000
 
-    @torch.inference_mode()
+    @solving()
     def __call__(self, problem: Problem, fits: Fits, start: Estimate | None = None) -> Solution:
         """Solve every fit, from `start` if there is one."""
         n_fits, n_outputs = fits.y.shape[:2]
@@ -39,14 +41,14 @@ class Solver:
                 return tensor.repeat_interleave(n_outputs)
             return tensor.expand(-1, n_outputs, *tensor.shape[2:]).flatten(0, 1)[:, None]
 
-        def together(tensor: Tensor) -> Tensor:
-            return tensor.unflatten(0, (n_fits, n_outputs))
+        def together(array: Array) -> Array:
+            return array.reshape(n_fits, n_outputs, *array.shape[1:])
 
         result = self._in_chunks(problem, fits.map(apart), start.map(apart) if start else None)
         return Solution(
             result.estimate.map(lambda tensor: together(tensor)[:, :, 0]),
             together(result.history).sum(1),
-            together(result.n_iter).amax(1),
+            together(result.n_iter).max(1),
             together(result.converged).all(1),
         )
 
@@ -54,14 +56,14 @@ class Solver:
         size = 1 if len(fits.y) == 1 or self.method == "steepest" else _chunk_size(problem, fits)
         if len(fits.y) <= size:
             return self._solve(problem, fits, start)
-        places = torch.arange(len(fits.y), device=fits.y.device)
+        places = np.arange(len(fits.y))
         return join(
             [
                 (
                     chunk,
                     self._solve(problem, fits.take(chunk), start.take(chunk) if start else None),
                 )
-                for chunk in places.tensor_split(-(-len(places) // size))
+                for chunk in np.array_split(places, -(-len(places) // size))
             ]
         )
 
@@ -80,7 +82,7 @@ class Solver:
             )
         constant = _constant_model(problem, fits)
         null_loss = objective.mean_loss(constant.eta)
-        origin = _no_worse(objective, start, constant) if start else self.null_model(problem, fits)
+        origin = _no_worse(objective, start, constant) if start else _null(problem, fits, constant)
         objective.begin(origin, null_loss)
         eta: Tensor | None = None
         if not isinstance(chart, Factors):
@@ -93,22 +95,24 @@ class Solver:
         if self.method == "steepest":
             coef = chart.coef(point)
             return descend(objective, coef, origin.offset, null_loss, self.tol, self.max_iter)
-        return minimise(objective, chart, point, eta, null_loss, self.tol, self.max_iter)
+        return minimise(objective, chart, cheapest(point), eta, null_loss, self.tol, self.max_iter)
 
-    @torch.inference_mode()
+    @solving()
     def null_model(self, problem: Problem, fits: Fits) -> Estimate:
         """The best model with C = 0."""
-        model, design = _constant_model(problem, fits), problem.design
-        if problem.covariates.n_covariates:
-            nothing = Design(
-                model.eta.new_zeros(design.n_samples, 1, 1), design.dtype, design.device
-            )
-            without = replace(problem, design=nothing)
-            unpenalised = replace(fits, alpha=0 * fits.alpha, rank=torch.ones_like(fits.rank))
-            start = replace(model, coef=model.coef[..., :1, :1])
-            best = Solver(tol=1e-2, max_iter=100)(without, unpenalised, start)
-            model.offset, model.eta = best.estimate.offset, best.estimate.eta
-        return model
+        return _null(problem, fits, _constant_model(problem, fits))
+
+
+def _null(problem: Problem, fits: Fits, constant: Estimate) -> Estimate:
+    """The `constant` model, with γ fitted."""
+    if not problem.covariates.n_covariates:
+        return constant
+    design = problem.design
+    nothing = Design(constant.eta.new_zeros(design.n_samples, 1, 1), design.dtype, design.device)
+    unpenalised = replace(fits, alpha=0 * fits.alpha, rank=torch.ones_like(fits.rank))
+    start = replace(constant, coef=constant.coef[..., :1, :1])
+    best = Solver(tol=1e-2, max_iter=100)(replace(problem, design=nothing), unpenalised, start)
+    return Estimate(constant.coef, best.estimate.offset, best.estimate.eta)
 
 
 def _no_worse(objective: Objective, start: Estimate, constant: Estimate) -> Estimate:
@@ -116,7 +120,7 @@ def _no_worse(objective: Objective, start: Estimate, constant: Estimate) -> Esti
     worse = ~(objective.true_value(start) <= objective.mean_loss(constant.eta))
     if not worse.any():
         return start
-    index, start = worse.nonzero()[:, 0], replace(start, support=None).map(torch.clone)
+    index, start = np.flatnonzero(worse), replace(start, support=None).map(torch.clone)
     blank = replace(constant, duals=[torch.zeros_like(dual) for dual in start.duals])
     start.put(index, blank.take(index))
     return start

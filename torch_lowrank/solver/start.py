@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torch_lowrank.solver.arrays import like
 from torch_lowrank.solver.batch import Estimate
 from torch_lowrank.solver.charts import Factors
 from torch_lowrank.solver.objective import Objective
@@ -16,19 +18,21 @@ _WARM_LENGTH = 0.1
 def cold_factors(objective: Objective, chart: Factors, null: Estimate) -> tuple[Tensor, Tensor]:
     """The spectral start (B, K, size), scaled by a Newton step from the model with C = 0, and η."""
     fits, design = objective.fits, objective.problem.design
-    residual = objective.residual(null.eta)
+    residual = objective.residual.at(null.eta)
     factors = _step_and_cut(objective, chart, null, design.adjoint(residual), None)
     coef = chart.coef(factors)
     change = design.apply(coef).double()
     curvature = fits.mean(objective.loss.curvature(fits.y, null.eta.double()) * change.square())
-    curvature += objective.penalty_curvatures()[0][:, None] * coef.square().sum((2, 3))
+    curvature += like(change, objective.penalty_curvatures()[0][:, None]) * coef.square().sum(
+        (2, 3)
+    )
     length = (-(residual * change).sum(-1) / curvature).nan_to_num(0, 0, 0).clamp(min=0)
     null_loss = objective.mean_loss(null.eta)
     for _ in range(30):
         better = objective.mean_loss(null.eta + length[..., None] * change) <= null_loss
         if better.all():
             break
-        length[~better] /= 2
+        length *= like(length, np.where(better, 1, 0.5)[:, None])
     length = length[..., None].to(factors.dtype)
     return factors * length.sqrt(), null.eta + length * change.to(factors.dtype)
 
@@ -46,10 +50,10 @@ def _step_and_cut(
     """Balanced factors of coef − H⁻¹ gradient, truncated in the metric H."""
     covariance = objective.problem.design.covariance
     loss = objective.loss_curvature(start.eta)[..., None, None] * covariance.variance
-    penalty = objective.penalty_curvatures()[0].view(-1, 1, 1, 1)
-    total = (loss + penalty).to(gradient.dtype)
+    penalty = objective.penalty_curvatures()[0][:, None, None, None]
+    total = like(gradient, loss + penalty)
     # H ≈ total · A' ⊗ B', where the penalty pulls the two covariances toward the identity.
-    pull = (penalty / total).sqrt().clamp(min=1e-3).to(gradient.dtype)
+    pull = like(gradient, np.maximum(np.sqrt(penalty / (loss + penalty)), 1e-3))
 
     def power(exponent: float) -> list[Callable[[Tensor], Tensor]]:
         sides = covariance.rows, covariance.columns

@@ -1,6 +1,8 @@
 """The paper's algorithm: `RiemannianLineSearch` driving a `LowRankBilinearLayer`."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_lowrank.layer import LowRankBilinearLayer
@@ -11,7 +13,12 @@ from torch_lowrank.solver.progress import Progress
 
 
 def descend(
-    objective: Objective, coef: Tensor, offset: Tensor, null_loss: Tensor, tol: float, max_iter: int
+    objective: Objective,
+    coef: Tensor,
+    offset: Tensor,
+    null_loss: NDArray,
+    tol: float,
+    max_iter: int,
 ) -> Solution:
     """Riemannian steepest descent with Armijo steps, for a batch of one fit.
 
@@ -24,7 +31,7 @@ def descend(
             "may drop rank: use solver='auto'"
         )
     # The layer works in standard units, so that one step size suits C, γ and b, and any y.
-    size = float(null_loss / objective.loss_curvature(torch.zeros_like(objective.fits.y)).mean())
+    size = float(null_loss[0] / objective.loss_curvature(torch.zeros_like(objective.fits.y)).mean())
     size = size**0.5 or 1.0
     unit = size / objective.problem.design.covariance.variance**0.5
     with torch.inference_mode(False):
@@ -46,22 +53,22 @@ def descend(
             terms, _ = objective.penalise(coef, offset, objective.loss_terms(coef, offset)[1])
         gradients = terms.coef_gradient.clone(), terms.offset_gradient.clone()
         ((coef * gradients[0]).sum() + (offset * gradients[1]).sum()).backward()
-        return terms.value[0].to(coef.dtype).clone()
+        return coef.new_tensor(terms.value[0])
 
     best, value = objective.settle(*point())
     progress = Progress.begin(objective, value, null_loss, tol)
-    history, converged = [value], torch.zeros_like(value, dtype=torch.bool)
+    history, converged = [value], np.zeros_like(value, dtype=bool)
     while progress.iteration < max_iter and not converged:
         with torch.inference_mode(False):
             optimizer.step(closure)
         assert optimizer.last_step is not None
-        smoothed = torch.full_like(value, optimizer.last_step.loss)
+        smoothed = np.full_like(value, optimizer.last_step.loss)
         estimate, value = objective.settle(*point())
         best = estimate if value <= history[-1] else best
-        history.append(torch.minimum(value, history[-1]))
+        history.append(np.minimum(value, history[-1]))
         if progress.record(value) and objective.norms:
             objective.advance(*point(), progress.round_start - smoothed, progress.allowance())
             progress.round_start = smoothed
         converged = progress.has_settled(smoothed) & (progress.iteration >= 16)
-    n_iter = torch.full_like(progress.places, progress.iteration)
-    return Solution(best, torch.stack(history, 1) + objective.floor, n_iter, converged)
+    progress.history = np.stack(history, 1)
+    return progress.solution(best, objective.floor, converged)

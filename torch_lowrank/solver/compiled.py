@@ -1,0 +1,92 @@
+"""The products of `blas`, and both in one read, by compiled loops on the CPU."""
+
+import threading
+from functools import cache
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from torch_lowrank.losses import Logistic, Poisson, Squared
+from torch_lowrank.solver import tiles
+from torch_lowrank.solver.residual import Residual
+
+# By exact type: a subclass may have another derivative.
+LINKS = {Squared: tiles.IDENTITY, Logistic: tiles.SIGMOID, Poisson: tiles.EXPONENTIAL}
+
+_LANE_BYTES = 2**17  # less is not worth a thread
+_NO_Y = np.empty((0, 0))
+_launch = threading.Lock()  # one of Numba's thread pools aborts if two threads use it at once
+
+
+def forward(block: Tensor, columns: Tensor) -> Tensor:
+    """(C, d) -> (C, rows)."""
+    coef = _matrix(columns)
+    eta = np.zeros((len(coef), len(block)), coef.dtype)
+    _run(block, coef, eta, eta, n_totals=0)
+    return torch.from_numpy(eta)
+
+
+def adjoint(block: Tensor, residual: Tensor) -> Tensor:
+    """(C, rows) -> (C, d)."""
+    given = _matrix(residual)
+    return _run(block, given[:0], given, given, len(given))
+
+
+def sweep(
+    block: Tensor, columns: Tensor, base: Tensor, residual: Residual
+) -> tuple[Tensor, Tensor, Tensor]:
+    """η = base + `forward`, the residual there, and its `adjoint`. The loss is one of `LINKS`."""
+    eta = base.numpy().copy()
+    result, flat = np.empty_like(eta), (-1, eta.shape[-1])
+    response = LINKS[type(residual.loss)], _matrix(residual.y), _matrix(residual.weights)
+    coef = _matrix(columns)
+    total = _run(block, coef, eta.reshape(flat), result.reshape(flat), len(coef), response)
+    return torch.from_numpy(eta), torch.from_numpy(result), total
+
+
+def _run(
+    block: Tensor,
+    coef: NDArray,
+    eta: NDArray,
+    residual: NDArray,
+    n_totals: int,
+    response: tuple[int, NDArray, NDArray] = (tiles.GIVEN, _NO_Y, _NO_Y),
+) -> Tensor:
+    X = block.numpy()
+    rows, width = X.shape
+    # Each lane has totals of its own, which must stay small beside its rows.
+    lanes = min(torch.get_num_threads(), X.nbytes // _LANE_BYTES, rows // max(n_totals, tiles.ROWS))
+    if not X.flags.c_contiguous:  # the gaps between the rows become columns that are never read
+        X = np.lib.stride_tricks.as_strided(X, (rows, block.stride(0)))
+    totals = block.new_zeros(max(lanes, 1), n_totals, width)  # torch aligns it to the cache
+    arguments = X, coef, eta, *response, residual, totals.numpy()
+    if lanes <= 1:
+        tiles.run_lane(0, *arguments)
+        return totals[0]
+    with _launch:
+        threads, before = min(torch.get_num_threads(), _start_threads()), numba.get_num_threads()
+        if threads != before:
+            numba.set_num_threads(threads)
+        try:
+            tiles.run_lanes(*arguments)
+        finally:
+            if threads != before:
+                numba.set_num_threads(before)
+    return totals.sum(0)
+
+
+@cache
+def _start_threads() -> int:
+    """The size of Numba's pool. Starting it resets the OpenMP threads that it shares with torch."""
+    threads = torch.get_num_threads()
+    numba.get_num_threads()
+    torch.set_num_threads(threads)
+    return numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+
+
+def _matrix(tensor: Tensor) -> NDArray:
+    array = np.ascontiguousarray(tensor.numpy())
+    return array.reshape(-1, array.shape[-1])
