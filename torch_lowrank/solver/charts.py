@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
-from itertools import product
 from operator import matmul
 from typing import NamedTuple
 
@@ -42,10 +41,6 @@ class Chart(ABC):
         """C, (B, K, m, q)."""
 
     @abstractmethod
-    def expand(self, path: list[Array]) -> list[Tensor]:
-        """The coefficients of t, t², … in coef(path[0] + t · path[1] + t² · path[2] + …)."""
-
-    @abstractmethod
     def pull_back(self, point: Array, gradient: Tensor) -> list[Array]:
         """A gradient in C, (B, K, m, q), in these coordinates: pieces (B, K, ·) to be joined."""
 
@@ -67,14 +62,11 @@ class Dense(Chart):
     def coef(self, point: Array) -> Tensor:
         return to_tensor(self._matrices(point)).contiguous()
 
-    def expand(self, path: list[Array]) -> list[Tensor]:
-        return [self.coef(term) for term in path[1:]]
-
     def pull_back(self, point: Array, gradient: Tensor) -> list[Array]:
         return [like(point, gradient.flatten(2))]
 
     def pull_back_each(self, point: Array, matrices: Array) -> Array:
-        flat = matrices.reshape(len(matrices), -1)
+        flat = _flat(matrices)
         return library_of(point).broadcast_to(flat, (*point.shape[:2], *flat.shape))
 
     def inverse_metric(self, point: Array, covariance: Covariance, curvature: Curvature) -> Inverse:
@@ -125,27 +117,16 @@ class Factors(Chart):
         left, right = self.factors(point)
         return to_tensor(left.mT @ right)
 
-    def expand(self, path: list[Array]) -> list[Tensor]:
-        terms: dict[int, Array] = {}
-        for (i, (left, _)), (j, (_, right)) in product(
-            enumerate(map(self.factors, path)), repeat=2
-        ):
-            if i + j:
-                terms[i + j] = terms.get(i + j, 0) + left.mT @ right
-        return [to_tensor(terms[power]) for power in sorted(terms)]
-
     def pull_back(self, point: Array, gradient: Tensor) -> list[Array]:
         (left, right), dense = self.factors(point), like(point, gradient)
         return [_flat(right @ dense.mT), _flat(left @ dense)]
 
     def pull_back_each(self, point: Array, matrices: Array) -> Array:
         left, right = (part.reshape(-1, part.shape[-1]) for part in self.factors(point))
-        shape, pieces = (
-            (len(matrices), *point.shape[:2], -1),
-            (right @ matrices.mT, left @ matrices),
-        )
-        xp = library_of(point)
-        return xp.concat([xp.moveaxis(piece.reshape(shape), 0, 2) for piece in pieces], axis=-1)
+        pieces = right @ matrices.mT, left @ matrices
+        shape = (len(matrices), point.shape[0] * point.shape[1], -1)
+        joined = library_of(point).concat([piece.reshape(shape) for piece in pieces], axis=-1)
+        return joined.swapaxes(0, 1).reshape(*point.shape[:2], -1, self.size)
 
     def inverse_metric(self, point: Array, covariance: Covariance, curvature: Curvature) -> Inverse:
         """The inverse of L ↦ loss · (R B Rᵀ) L A + penalty · (R Rᵀ) L, and likewise for R.

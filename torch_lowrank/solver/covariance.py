@@ -121,16 +121,21 @@ class Covariance:
 
         With `denoise`, correlation that sampling alone would explain is left out.
         """
-        _, m, q = samples.shape
-        total = torch.linalg.vector_norm(samples, dim=-1).double().square().sum().item()
+        (_, m, q), total = samples.shape, _total_square(samples)
         if not total > 0:
-            return cls(1.0, Spectrum(m), Spectrum(q), samples.new_empty(0))
-        short, long = (samples.mT, samples) if m <= q else (samples, samples.mT)
-        first = _spectrum(short.flatten(0, 1), total, denoise)
+            return cls.white(samples)
+        short, long = _lines(samples)
+        first = _spectrum(short, total, denoise)
         # Correlation between the lines of one sample spreads the long side's eigenvalues too.
-        second = _spectrum(long.flatten(0, 1), total, denoise, across=first if m != q else None)
+        second = _spectrum(long, total, denoise, across=first if m != q else None)
         rows, columns = (first, second) if m <= q else (second, first)
         return cls(total / (m * q), rows, columns, samples.new_empty(0))
+
+    @classmethod
+    def white(cls, samples: Tensor) -> "Covariance":
+        """The model without any correlation."""
+        (_, m, q), total = samples.shape, _total_square(samples)
+        return cls(total / (m * q) or 1.0, Spectrum(m), Spectrum(q), samples.new_empty(0))
 
     @property
     def is_white(self) -> bool:
@@ -179,20 +184,53 @@ class Covariance:
         remainder = Covariance(
             floor, Spectrum(self.rows.size), Spectrum(self.columns.size), self.empty
         )
-        return replace(self, spikes=spikes.view(-1, *samples.shape[1:]), remainder=remainder)
+        spikes = spikes.view(-1, *samples.shape[1:])
+        if self.rows.size > self.columns.size:  # products are quickest along the long side
+            spikes = spikes.mT.contiguous().mT
+        return replace(self, spikes=spikes, remainder=remainder)
+
+
+def looks_white(samples: Tensor) -> bool:
+    """Whether `Covariance.estimate` would find no correlation. Quicker, where there is some."""
+    total = _total_square(samples)
+    if not total > 0:
+        return True
+    (short, long), (m, q) = _lines(samples), samples.shape[1:]
+    across = Spectrum(min(m, q)) if m != q else None
+    return _is_chance(_gram(short, total), len(short)) and (
+        _spectrum(long, total, True, across).is_white
+    )
+
+
+def _total_square(samples: Tensor) -> float:
+    return torch.linalg.vector_norm(samples, dim=-1).double().square().sum().item()
+
+
+def _lines(samples: Tensor) -> tuple[Tensor, Tensor]:
+    """Every line of every sample, as rows: those of the short side, and those of the long one."""
+    rows, columns = samples.flatten(0, 1), samples.mT.flatten(0, 1)
+    return (columns, rows) if samples.shape[1] <= samples.shape[2] else (rows, columns)
+
+
+def _gram(lines: Tensor, total: float) -> Tensor:
+    """linesᵀ lines, whose trace is `total`, scaled to a mean eigenvalue of 1."""
+    return lines.T @ lines * (lines.shape[1] / total)
+
+
+def _is_chance(gram: Tensor, count: int) -> bool:
+    """By Marchenko and Pastur, `count` white lines give eigenvalues of variance size / count."""
+    return gram.square().sum().item() / len(gram) - 1 < 1.5 * len(gram) / count + 0.02
 
 
 def _spectrum(
     lines: Tensor, total: float, denoise: bool, across: Spectrum | None = None
 ) -> Spectrum:
-    """The spectrum of linesᵀ lines, whose trace is `total`. The longer side gets the other's."""
+    """The spectrum of the lines' `_gram`. The longer side gets the other's."""
     count, size = lines.shape
-    # By Marchenko and Pastur, white lines give eigenvalues of variance `noise`.
-    noise = size / count if denoise else 0.0
     floor = 2 * torch.finfo(lines.dtype).eps
     if size <= _LONG_SIDE or across is None:
-        gram = lines.T @ lines * (size / total)
-        if denoise and gram.square().sum() / size - 1 < 1.5 * noise + 0.02:
+        gram = _gram(lines, total)
+        if denoise and _is_chance(gram, count):
             return Spectrum(size)
         values, basis = torch.linalg.eigh(gram)
         return Spectrum(size, basis, values.clamp(min=floor * values.max()))
@@ -204,7 +242,7 @@ def _spectrum(
     scores = lines @ basis
     values, rotation = torch.linalg.eigh(scores.T @ scores * size)
     if denoise:
-        edge = 1.3 * (1 + noise**0.5) ** 2 * across.eigenvalues()[0].item()
+        edge = 1.3 * (1 + (size / count) ** 0.5) ** 2 * across.eigenvalues()[0].item()
         strong = values > edge * (size - values.sum()) / (size - _LEADING)
         strong &= values[-1] > edge
         values, rotation = values[strong], rotation[:, strong]

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_lowrank.solver import blas
-from torch_lowrank.solver.covariance import Covariance, weighted_median
+from torch_lowrank.solver.covariance import Covariance, looks_white, weighted_median
 from torch_lowrank.solver.residual import Residual
 
 Samples = NDArray | Tensor
@@ -139,15 +139,14 @@ class Design:
     @cached_property
     def covariance(self) -> Covariance:
         """The covariance that preconditions: a first look, and a closer one if X is correlated."""
-        covariance = Covariance.estimate(self.centred_sample(32), denoise=True)
-        if covariance.is_white:
-            return covariance
+        glance = self.centred_sample(min(max(2**16 // self.n_entries, 16), 64))
+        if looks_white(glance):
+            return Covariance.white(glance)
+        few_passes = 3 * self.n_samples // sum(self.shape)  # the samples that cost that much
+        covariance = Covariance.estimate(self.centred_sample(max(128, few_passes)), denoise=True)
         if covariance.may_be_spiked:
-            covariance = covariance.with_spikes(self.centred_sample(384))
-        if covariance.spikes is not None:
-            return covariance
-        few_passes = 6 * self.n_samples // sum(self.shape)  # the samples that cost that much
-        return Covariance.estimate(self.centred_sample(max(128, few_passes)), denoise=True)
+            return covariance.with_spikes(self.centred_sample(384))
+        return covariance
 
     def centred_sample(self, n_rows: int) -> Tensor:
         """At most `n_rows` samples, centred and scaled by the roots of their shares of weight.

@@ -59,10 +59,10 @@ class Metric:
         steep. This term moves it back.
         """
         assert self._spikes is not None
-        change = like(step, self._chart.coef(step)).reshape(*step.shape[:2], 1, -1)
-        scores = change @ self._spikes.reshape(len(self._spikes), -1).T
-        back = self._xp.zeros_like(step)
-        back[..., : self._chart.size] = self._step_with(-scores)[:, :, 0]
+        size, back = self._chart.size, self._xp.zeros_like(step)
+        # C is quadratic in the factors, so the step's own C is half its derivative there.
+        scores = step[:, :, None, :size] @ self._chart.pull_back_each(step, self._spikes).mT / 2
+        back[..., :size] = self._step_with(-scores)[:, :, 0]
         return back
 
     def _step_with(self, scores: Array) -> Array:

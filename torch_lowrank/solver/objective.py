@@ -78,15 +78,19 @@ class Objective(PerFit):
         return Residual(self.loss, self.fits.y, self.fits.weights)
 
     def loss_terms(
-        self, coef: Tensor, offset: Tensor, eta: Tensor | None = None
+        self,
+        coef: Tensor,
+        offset: Tensor,
+        eta: Tensor | None = None,
+        gradient: Tensor | None = None,
     ) -> tuple[Tensor, Terms]:
-        """η and the loss's terms, from one pass over X. Giving η makes the pass cheaper."""
+        """η and the loss's terms, from one pass over X unless η and the gradient in C are given."""
         design, covariates = self.problem.design, self.problem.covariates
         if eta is None:
             eta, residual, gradient = design.sweep(coef, covariates.apply(offset), self.residual)
         else:
             residual = self.residual.at(eta)
-            gradient = design.adjoint(residual)
+            gradient = design.adjoint(residual) if gradient is None else gradient
         return eta, Terms(self.mean_loss(eta), gradient, covariates.adjoint(residual))
 
     def penalise(self, coef: Tensor, offset: Tensor, loss: Terms) -> tuple[Terms, NDArray]:

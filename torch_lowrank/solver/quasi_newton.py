@@ -1,9 +1,9 @@
 """The default solver: preconditioned L-BFGS on a batch of fits, one pass over X an iteration."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -34,16 +34,19 @@ def minimise(
     objective: Objective,
     chart: Chart,
     point: Array,
-    eta: Tensor | None,
+    known: Sequence[Tensor | None],
     null_loss: NDArray,
     tol: float,
     max_iter: int,
 ) -> Solution:
-    """Run each fit from its `point` until it converges, when it leaves the batch."""
-    current, memory = _evaluate(objective, chart, point, eta), Memory.empty(point)
+    """Run each fit from its `point` until it converges, when it leaves the batch.
+
+    `known` holds what `Objective.loss_terms` need not compute at `point`.
+    """
+    current, memory = _evaluate(objective, chart, point, *known), Memory.empty(point)
     progress = Progress.begin(objective, current.true_value, null_loss, tol)
     is_curved = has_curved_valleys(objective, chart)
-    xp, gain, metric = library_of(point), abs(current.value), None
+    gain, metric = abs(current.value), None
     finished: list[tuple[NDArray, Solution]] = []
     while True:
         if metric is None:
@@ -68,20 +71,16 @@ def minimise(
             memory, progress = memory.take(kept), progress.take(kept)
             step, gain, metric = step[kept], gain[kept], None
 
-        path = [current.point, step]
+        path = [step]
         if is_curved:
             ahead = current.point + step
             metric = Metric(objective, chart, ahead, current.eta, gain + progress.negligible)
             path.append(metric.bend(step))
             memory.forget(slice(None))  # older steps point out of a valley that has turned since
-        trial = _evaluate(objective, chart, sum(path[1:], path[0]))
-        accepted = sufficient_decrease(progress.with_rounding(current.value), trial.value, -2, gain)
-        if not accepted.all():
-            index = np.flatnonzero(~accepted)
-            path = [xp.where(xp.isfinite(term), term, 0)[index] for term in path]
-            origin = objective.take(index), chart, current.take(index)
-            trial.put(index, _search(*origin, path, -2 * gain[index], trial.value[index]))
-            memory.forget(index)
+        ceiling = progress.with_rounding(current.value)
+        trial, shortened = _line_search(objective, chart, current, path, -2 * gain, ceiling)
+        if len(shortened):
+            memory.forget(shortened)
             metric = None if is_curved else metric
         memory.push(trial.point - current.point, trial.gradient - current.gradient)
         current = trial
@@ -134,13 +133,10 @@ def _solution(
     return progress.solution(estimate, objective.floor, converged)
 
 
-def _evaluate(
-    objective: Objective, chart: Chart, point: Array, eta: Tensor | None = None
-) -> Iterate:
+def _evaluate(objective: Objective, chart: Chart, point: Array, *known: Tensor | None) -> Iterate:
     coef = chart.coef(point)
-    return _complete(
-        objective, chart, point, coef, *objective.loss_terms(coef, chart.offset(point), eta)
-    )
+    eta, loss = objective.loss_terms(coef, chart.offset(point), *known)
+    return _complete(objective, chart, point, coef, eta, loss)
 
 
 def _complete(
@@ -160,38 +156,29 @@ def _complete(
     return Iterate(point, coef, eta, loss, value, true_value, gradient)
 
 
-def _search(
+def _line_search(
     objective: Objective,
     chart: Chart,
     origin: Iterate,
     path: list[Array],
     slope: NDArray,
-    value: NDArray,
-) -> Iterate:
-    """Backtrack along Σ tⁱ path[i] until Armijo's test passes, where t = 1 gave `value` and failed.
+    ceiling: NDArray,
+    attempts: int = 12,
+) -> tuple[Iterate, NDArray]:
+    """A point of origin + t · path[0] + t² · path[1] that passes Armijo's test below `ceiling`.
 
-    Along the path η is a polynomial in t, so one pass over X serves every trial.
+    Also returns the fits for which t = 1 failed. They try the least point of a parabola through
+    that trial, and so on. One that runs out of attempts stays at `origin`.
     """
-    design, covariates = objective.problem.design, objective.problem.covariates
-    etas = [origin.eta, *design.apply(torch.stack(chart.expand(path)))]
-    etas[1] = etas[1] + covariates.apply(chart.offset(path[1]))
-    length, failing = np.ones_like(value), np.ones_like(value, dtype=bool)
-    for _ in range(12):
-        parabola = -0.5 * slope * length / (value - origin.value - slope * length)
-        length = np.where(failing, length * np.minimum(np.fmax(parabola, 0.05), 0.5), length)
-        point, eta = _polynomial(path, length), _polynomial(etas, length)
-        loss = replace(origin.loss, value=objective.mean_loss(eta))
-        value = _complete(objective, chart, point, chart.coef(point), eta, loss).value
-        failing = ~sufficient_decrease(origin.value, value, length, slope)
-        if not failing.any():
-            break
-    else:
-        point[failing], eta[failing] = origin.point[failing], origin.eta[failing]
-    return _evaluate(objective, chart, point, eta)
-
-
-def _polynomial(coefficients: list[Array], at: NDArray) -> Array:
-    result = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        result = add_scaled(coefficient, at, result)
-    return result
+    trial = _evaluate(objective, chart, sum(path, origin.point))
+    (failed,) = (~sufficient_decrease(ceiling, trial.value, 1, slope)).nonzero()
+    if not len(failed):
+        return trial, failed
+    length = np.minimum(np.fmax(-0.5 * slope / (trial.value - origin.value - slope), 0.05), 0.5)
+    shorter = [like(term, length[:, None, None] ** t) * term for t, term in enumerate(path, 1)]
+    part = origin.take(failed)
+    if attempts > 1 and np.isfinite(slope[failed]).any():
+        line = [term[failed] for term in shorter], (length * slope)[failed], ceiling[failed]
+        part, _ = _line_search(objective.take(failed), chart, part, *line, attempts - 1)
+    trial.put(failed, part)
+    return trial, failed

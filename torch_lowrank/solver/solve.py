@@ -84,18 +84,20 @@ class Solver:
         null_loss = objective.mean_loss(constant.eta)
         origin = _no_worse(objective, start, constant) if start else _null(problem, fits, constant)
         objective.begin(origin, null_loss)
-        eta: Tensor | None = None
+        known: list[Tensor | None] = []
         if not isinstance(chart, Factors):
-            coordinates, eta = origin.coef.flatten(2), origin.eta
+            coordinates, known = origin.coef.flatten(2), [origin.eta]
         elif start:
             coordinates = warm_factors(objective, chart, origin)
         else:
-            coordinates, eta = cold_factors(objective, chart, origin)
+            coordinates, *known = cold_factors(objective, chart, origin)
         point = torch.cat([coordinates, origin.offset], -1)
         if self.method == "steepest":
             coef = chart.coef(point)
             return descend(objective, coef, origin.offset, null_loss, self.tol, self.max_iter)
-        return minimise(objective, chart, cheapest(point), eta, null_loss, self.tol, self.max_iter)
+        return minimise(
+            objective, chart, cheapest(point), known, null_loss, self.tol, self.max_iter
+        )
 
     @solving()
     def null_model(self, problem: Problem, fits: Fits) -> Estimate:

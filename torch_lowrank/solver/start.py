@@ -1,40 +1,57 @@
 """Where a low-rank fit begins: a gradient step in the whitened space, cut to the fit's rank."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from torch_lowrank.solver.arrays import like
+from torch_lowrank.losses import Squared
+from torch_lowrank.solver.arrays import like, to_host
 from torch_lowrank.solver.batch import Estimate
 from torch_lowrank.solver.charts import Factors
 from torch_lowrank.solver.objective import Objective
+from torch_lowrank.solver.residual import Residual
 
 # A warm start steps only far enough to revive the components that have died.
 _WARM_LENGTH = 0.1
+_SPARE = 6  # directions beyond the rank, which speed the search for the leading ones
 
 
-def cold_factors(objective: Objective, chart: Factors, null: Estimate) -> tuple[Tensor, Tensor]:
-    """The spectral start (B, K, size), scaled by a Newton step from the model with C = 0, and η."""
+def cold_factors(
+    objective: Objective, chart: Factors, null: Estimate
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The spectral start (B, K, size), scaled by a Newton step from the model with C = 0.
+
+    Also returns η there, and the loss's gradient in C if these two passes tell it.
+    """
     fits, design = objective.fits, objective.problem.design
     residual = objective.residual.at(null.eta)
-    factors = _step_and_cut(objective, chart, null, design.adjoint(residual), None)
-    coef = chart.coef(factors)
-    change = design.apply(coef).double()
-    curvature = fits.mean(objective.loss.curvature(fits.y, null.eta.double()) * change.square())
-    curvature += like(change, objective.penalty_curvatures()[0][:, None]) * coef.square().sum(
-        (2, 3)
-    )
-    length = (-(residual * change).sum(-1) / curvature).nan_to_num(0, 0, 0).clamp(min=0)
+    gradient = design.adjoint(residual)
+    factors = _step_and_cut(objective, chart, null, gradient, None)
+    coef, bending = chart.coef(factors), None
+    if type(objective.loss) is Squared:  # its gradient is linear in the length, so look ahead
+        linear_part = Residual(Squared(), torch.zeros_like(fits.y), fits.weights)
+        change, _, bending = design.sweep(coef, torch.zeros_like(null.eta), linear_part)
+    else:
+        change = design.apply(coef)
+    weights = objective.loss.curvature(fits.y, null.eta.double())
+    curvature = to_host(fits.mean(weights * change.double().square()))
+    curvature += objective.penalty_curvatures()[0][:, None] * to_host(coef.square().sum((2, 3)))
+    length = -to_host((residual * change.double()).sum(-1)) / curvature
+    length = np.where(np.isfinite(length) & (length > 0), length, 0)[..., None]
     null_loss = objective.mean_loss(null.eta)
     for _ in range(30):
-        better = objective.mean_loss(null.eta + length[..., None] * change) <= null_loss
+        scale = like(factors, length)
+        eta = null.eta.addcmul(scale, change)
+        better = objective.mean_loss(eta) <= null_loss
         if better.all():
             break
-        length *= like(length, np.where(better, 1, 0.5)[:, None])
-    length = length[..., None].to(factors.dtype)
-    return factors * length.sqrt(), null.eta + length * change.to(factors.dtype)
+        length[~better] /= 2
+    known = None if bending is None else gradient.addcmul_(scale[..., None], bending)
+    return factors * scale.sqrt(), eta, known
 
 
 def warm_factors(objective: Objective, chart: Factors, start: Estimate) -> Tensor:
@@ -85,5 +102,18 @@ def _truncate(matrices: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         return left, right
     # The Gram matrix of the short side is quicker than an SVD; float64 makes up for the squaring.
     wide = matrices.double()
-    left = torch.linalg.eigh(wide @ wide.mT).eigenvectors[..., -rank:].flip(-1).mT
+    gram = wide @ wide.mT
+    if gram.shape[-1] < 4 * (rank + _SPARE):
+        left = torch.linalg.eigh(gram).eigenvectors[..., -rank:]
+    else:  # subspace iteration
+        basis = like(gram, _probes(gram.shape[-1], rank + _SPARE))
+        for _ in range(2):
+            basis = torch.linalg.qr(gram @ (gram @ basis)).Q
+        left = basis @ torch.linalg.eigh(basis.mT @ gram @ basis).eigenvectors[..., -rank:]
+    left = left.flip(-1).mT
     return left.to(matrices.dtype), (left @ wide).to(matrices.dtype)
+
+
+@lru_cache(8)
+def _probes(size: int, count: int) -> NDArray:
+    return np.random.default_rng(0).standard_normal((size, count))

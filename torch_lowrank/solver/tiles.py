@@ -37,21 +37,28 @@ _inlined = _compiled(forceinline=True)
 
 
 @_inlined
-def _down(matrix: NDArray, row: int, column: int) -> Four:
-    """Four entries of a column. Past the last row, that row repeats."""
-    last = len(matrix) - 1
+def _gap(matrix: NDArray) -> int:
+    """Between the rows of a tile. Far apart, they form eight long streams, which prefetch best."""
+    return -(-len(matrix) // ROWS)
+
+
+@_inlined
+def _down(matrix: NDArray, first: int, half: int, column: int) -> Four:
+    """A column of the upper or lower half of a tile. Past the last row, that row repeats."""
+    gap, last = _gap(matrix), len(matrix) - 1
+    row = first + 4 * half * gap
     return (
         matrix[min(row, last), column],
-        matrix[min(row + 1, last), column],
-        matrix[min(row + 2, last), column],
-        matrix[min(row + 3, last), column],
+        matrix[min(row + gap, last), column],
+        matrix[min(row + 2 * gap, last), column],
+        matrix[min(row + 3 * gap, last), column],
     )
 
 
 @_inlined
-def _store(matrix: NDArray, row: int, column: int, values: Four) -> None:
-    for below, value in enumerate(values):
-        matrix[row + below, column] = value
+def _store(tile: NDArray, half: int, column: int, values: Four) -> None:
+    for row, value in enumerate(values, 4 * half):
+        tile[row, column] = value
 
 
 @_inlined
@@ -67,42 +74,42 @@ def _dot(a: Four, b: Four) -> float:
 
 @_compiled()
 def _multiply(X: NDArray, first: int, coef: NDArray, tile: NDArray) -> None:
-    """tile (8, C) = X[first : first + 8] coefᵀ."""
+    """tile (8, C) = X[first::gap] coefᵀ."""
     zero = X.dtype.type(0)
     zeros, in_fours = (zero, zero, zero, zero), len(coef) // 4 * 4
     for k in range(0, in_fours, 4):
-        for row in range(0, ROWS, 4):
+        for half in range(2):
             a = b = c = d = zeros
             for j in range(coef.shape[1]):
-                x = _down(X, first + row, j)
+                x = _down(X, first, half, j)
                 a, b = _add_scaled(a, x, coef[k, j]), _add_scaled(b, x, coef[k + 1, j])
                 c, d = _add_scaled(c, x, coef[k + 2, j]), _add_scaled(d, x, coef[k + 3, j])
             for right, sums in enumerate((a, b, c, d)):
-                _store(tile, row, k + right, sums)
+                _store(tile, half, k + right, sums)
     for k in range(in_fours, len(coef)):
         a = b = zeros
         for j in range(coef.shape[1]):
-            a = _add_scaled(a, _down(X, first, j), coef[k, j])
-            b = _add_scaled(b, _down(X, first + 4, j), coef[k, j])
+            a = _add_scaled(a, _down(X, first, 0, j), coef[k, j])
+            b = _add_scaled(b, _down(X, first, 1, j), coef[k, j])
         _store(tile, 0, k, a)
-        _store(tile, 4, k, b)
+        _store(tile, 1, k, b)
 
 
 @_compiled()
 def _accumulate(X: NDArray, first: int, tile: NDArray, total: NDArray) -> None:
-    """total (C, d) += tileᵀ X[first : first + 8]."""
+    """total (C, d) += tileᵀ X[first::gap]."""
     for k in range(0, len(total) - 1, 2):
-        a, b = _down(tile, 0, k), _down(tile, 4, k)
-        c, d = _down(tile, 0, k + 1), _down(tile, 4, k + 1)
+        a, b = _down(tile, 0, 0, k), _down(tile, 0, 1, k)
+        c, d = _down(tile, 0, 0, k + 1), _down(tile, 0, 1, k + 1)
         for j in range(total.shape[1]):
-            upper, lower = _down(X, first, j), _down(X, first + 4, j)
+            upper, lower = _down(X, first, 0, j), _down(X, first, 1, j)
             total[k, j] += _dot(a, upper) + _dot(b, lower)
             total[k + 1, j] += _dot(c, upper) + _dot(d, lower)
     if len(total) % 2:
         k = len(total) - 1
-        a, b = _down(tile, 0, k), _down(tile, 4, k)
+        a, b = _down(tile, 0, 0, k), _down(tile, 0, 1, k)
         for j in range(total.shape[1]):
-            total[k, j] += _dot(a, _down(X, first, j)) + _dot(b, _down(X, first + 4, j))
+            total[k, j] += _dot(a, _down(X, first, 0, j)) + _dot(b, _down(X, first, 1, j))
 
 
 @_inlined
@@ -131,11 +138,12 @@ def run_lane(
     3. totals[lane] (C, d) += residual X, unless that is empty.
     """
     tile, total = np.zeros((ROWS, len(eta)), X.dtype), totals[lane]
-    share = -(-len(X) // (ROWS * len(totals))) * ROWS
-    for first in range(lane * share, min((lane + 1) * share, len(X)), ROWS):
+    gap, n_lanes = _gap(X), len(totals)
+    for first in range(lane * gap // n_lanes, (lane + 1) * gap // n_lanes):
         _multiply(X, first, coef, tile)
         for k in range(len(eta)):
-            for row, i in enumerate(range(first, first + ROWS)):
+            for row in range(ROWS):
+                i = first + row * gap
                 if i >= len(X):
                     tile[row, k] = 0
                     continue
