@@ -21,6 +21,7 @@ from torch_lowrank.solver import Estimate, Fits, Problem, Solver
 from torch_lowrank.solver.covariance import UNEVENNESS, Covariance, weighted_median
 
 _MOMENT_FLOPS = 3e8
+_LINES_PER_ENTRY = 200  # of the longer side: more would not change its spectrum
 
 
 class _Pilot(NamedTuple):
@@ -105,6 +106,7 @@ class _Rule:
         self.problem, self.n, self.null = task.problem, task.n_effective, null.eta.double()
         design, rank = task.problem.design, int(fits.rank)
         count = max(int(_MOMENT_FLOPS / (design.n_entries * min(sum(design.shape), 256))), 32)
+        count = min(count, _LINES_PER_ENTRY * max(design.shape) // min(design.shape))
         covariance = Covariance.estimate(design.centred_sample(count), denoise=False)
         self.variance, self.quiet_variance = covariance.variance, covariance.quiet_variance
         # The variances of X along the r (m + q − r) directions that a fit of rank r can use.

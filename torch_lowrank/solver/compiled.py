@@ -1,7 +1,8 @@
 """The products of `blas`, and both in one read, by compiled loops on the CPU."""
 
+import operator
 import threading
-from functools import cache
+from functools import cache, reduce
 
 import numba
 import numpy as np
@@ -17,6 +18,7 @@ from torch_lowrank.solver.residual import Residual
 LINKS = {Squared: tiles.IDENTITY, Logistic: tiles.SIGMOID, Poisson: tiles.EXPONENTIAL}
 
 _LANE_BYTES = 2**17  # less is not worth a thread
+_TOTALS_BYTES = 2**24  # for the sums that each lane keeps
 _NO_Y = np.empty((0, 0))
 _launch = threading.Lock()  # one of Numba's thread pools aborts if two threads use it at once
 
@@ -57,25 +59,30 @@ def _run(
 ) -> Tensor:
     X = block.numpy()
     rows, width = X.shape
-    # Each lane has totals of its own, which must stay small beside its rows.
-    lanes = min(torch.get_num_threads(), X.nbytes // _LANE_BYTES, rows // max(n_totals, tiles.ROWS))
+    affordable = max(_TOTALS_BYTES // max(n_totals * X[0].nbytes, 1), 2)
+    lanes = min(torch.get_num_threads(), X.nbytes // _LANE_BYTES, rows // tiles.ROWS, affordable)
     if not X.flags.c_contiguous:  # the gaps between the rows become columns that are never read
         X = np.lib.stride_tricks.as_strided(X, (rows, block.stride(0)))
-    totals = block.new_zeros(max(lanes, 1), n_totals, width)  # torch aligns it to the cache
-    arguments = X, coef, eta, *response, residual, totals.numpy()
-    if lanes <= 1:
-        tiles.run_lane(0, *arguments)
-        return totals[0]
+    totals = np.empty((max(lanes, 1), n_totals, width), X.dtype)
+    if lanes > 1:
+        _on_threads(X, coef, eta, *response, residual, totals)
+    else:
+        tiles.run_lane(0, X, coef, eta, *response, residual, totals)
+    return torch.from_numpy(reduce(operator.iadd, totals))
+
+
+def _on_threads(*arguments: NDArray | int) -> None:
+    """Run the lanes on as many threads as torch has, and leave Numba's own count as it was."""
     with _launch:
         threads, before = min(torch.get_num_threads(), _start_threads()), numba.get_num_threads()
-        if threads != before:
-            numba.set_num_threads(threads)
+        if threads == before:
+            tiles.run_lanes(*arguments)
+            return
+        numba.set_num_threads(threads)
         try:
             tiles.run_lanes(*arguments)
         finally:
-            if threads != before:
-                numba.set_num_threads(before)
-    return totals.sum(0)
+            numba.set_num_threads(before)
 
 
 @cache

@@ -66,7 +66,8 @@ class Design:
             self._shift = self._buffer = None
         if isinstance(self._source, Tensor) and self._is_ready(self._source):
             self._whole = self._source.view(self.n_samples, -1)
-        if self.device.type == "cpu" and min(self.n_samples, self._block_rows) >= 8:
+        rows_at_once = self._block_rows if self._whole is None else self.n_samples
+        if self.device.type == "cpu" and rows_at_once >= 8:
             self._products = _fastest_on_cpu()
         if centre:
             shares = (weights / weights.sum()).to(self.device, self.dtype)
@@ -193,11 +194,13 @@ class Design:
     def _blocks(self, *, twice: bool = False) -> Iterator[tuple[slice, Tensor]]:
         """One pass: the rows of each block, and its samples (rows, m·q), read once or `twice`."""
         self.passes += 1
-        size = self._block_rows
-        if self._whole is not None and not twice:
-            size *= 8  # in place, a block only has to be short enough to interrupt
+        size, cached = self._block_rows, self._rows_in(_CACHED_BYTES)
+        if self.device.type == "cpu" and self.n_samples > size and twice and cached >= 8:
+            size = cached
+        elif self._whole is not None:
+            size = max(8 * size, 128)  # in place, a block need only be short enough to interrupt
         elif self.device.type == "cpu" and self.n_samples > size:
-            size = min(size, max(self._rows_in(_CACHED_BYTES), 128 * (not twice), 16))
+            size = min(size, max(cached, 128))
         if self._whole is not None and self.n_samples <= size:
             yield slice(None), self._whole
             return

@@ -1,11 +1,9 @@
 """Where a low-rank fit begins: a gradient step in the whitened space, cut to the fit's rank."""
 
 from collections.abc import Callable
-from functools import lru_cache
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_lowrank.losses import Squared
@@ -17,7 +15,6 @@ from torch_lowrank.solver.residual import Residual
 
 # A warm start steps only far enough to revive the components that have died.
 _WARM_LENGTH = 0.1
-_SPARE = 6  # directions beyond the rank, which speed the search for the leading ones
 
 
 def cold_factors(
@@ -102,18 +99,5 @@ def _truncate(matrices: Tensor, rank: int) -> tuple[Tensor, Tensor]:
         return left, right
     # The Gram matrix of the short side is quicker than an SVD; float64 makes up for the squaring.
     wide = matrices.double()
-    gram = wide @ wide.mT
-    if gram.shape[-1] < 4 * (rank + _SPARE):
-        left = torch.linalg.eigh(gram).eigenvectors[..., -rank:]
-    else:  # subspace iteration
-        basis = like(gram, _probes(gram.shape[-1], rank + _SPARE))
-        for _ in range(2):
-            basis = torch.linalg.qr(gram @ (gram @ basis)).Q
-        left = basis @ torch.linalg.eigh(basis.mT @ gram @ basis).eigenvectors[..., -rank:]
-    left = left.flip(-1).mT
+    left = torch.linalg.eigh(wide @ wide.mT).eigenvectors[..., -rank:].flip(-1).mT
     return left.to(matrices.dtype), (left @ wide).to(matrices.dtype)
-
-
-@lru_cache(8)
-def _probes(size: int, count: int) -> NDArray:
-    return np.random.default_rng(0).standard_normal((size, count))

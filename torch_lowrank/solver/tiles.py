@@ -135,9 +135,10 @@ def run_lane(
 
     1. eta (C, n) += coef Xᵀ, unless `coef` (C, d) is empty;
     2. residual (C, n) = weights · (the prediction at eta − y), unless the link is GIVEN;
-    3. totals[lane] (C, d) += residual X, unless that is empty.
+    3. totals[lane] (C, d) = residual X, unless that is empty.
     """
     tile, total = np.zeros((ROWS, len(eta)), X.dtype), totals[lane]
+    total[:] = 0
     gap, n_lanes = _gap(X), len(totals)
     for first in range(lane * gap // n_lanes, (lane + 1) * gap // n_lanes):
         _multiply(X, first, coef, tile)
