@@ -41,13 +41,12 @@ class Spectrum:
         return None if self.basis is None else self.basis.diff(dim=0).square().sum(0)
 
     def in_cosines(self, model: Tensor, is_shorter: bool) -> "Spectrum":
-        """The same, with the Laplacian's eigenvectors as the basis if it had none."""
-        if self.basis is not None:
-            return self
+        """The nearest spectrum whose basis is the Laplacian's eigenvectors."""
         if self.size > _LONG_SIDE and not is_shorter:
             return LongCosines(self.size, rest=model.new_ones(self.size))
         cosines = model.new_tensor(idct(np.eye(self.size), norm="ortho", axis=0))
-        return Spectrum(self.size, cosines, model.new_ones(self.size))
+        values = self.gram(cosines.T).diagonal()
+        return Spectrum(self.size, cosines, values.clamp(min=torch.finfo(model.dtype).eps))
 
     def function(self, of: Callable[..., Array], model: Array) -> Callable[[Array], Array]:
         """The map v ↦ v f(A) on rows (..., size), where f = of(eigenvalues, their roughness)."""
@@ -153,9 +152,17 @@ class Covariance:
 
     @cached_property
     def in_cosines(self) -> "Covariance":
+        """For a Hessian that is mostly the grid's Laplacian, which these bases diagonalise."""
         m, q = self.rows.size, self.columns.size
         rows = self.rows.in_cosines(self.empty, m <= q)
         return replace(self, rows=rows, columns=self.columns.in_cosines(self.empty, q <= m))
+
+    @cached_property
+    def with_bases(self) -> "Covariance":
+        """For one that is partly so: cosines only on a side that has no basis of its own."""
+        rows = self.in_cosines.rows if self.rows.basis is None else self.rows
+        columns = self.in_cosines.columns if self.columns.basis is None else self.columns
+        return replace(self, rows=rows, columns=columns)
 
     @property
     def may_be_spiked(self) -> bool:

@@ -8,6 +8,8 @@ from torch_lowrank.solver.arrays import Array, library_of, like, to_host
 from torch_lowrank.solver.charts import Chart, Curvature
 from torch_lowrank.solver.objective import Objective
 
+_STIFF = 100  # times the curvature of the loss
+
 
 class Metric:
     """The inverse Hessian at `point`. `gain` (B,) is the decrease that the fits still expect."""
@@ -22,9 +24,12 @@ class Metric:
         kronecker, laplacian = covariance.remainder or covariance, objective.roughness()
         if laplacian is not None:
             # The smoothest modes are not as free as they seem, so a little stays on the identity.
-            kept = np.minimum(1e-3 * laplacian, loss.mean(1) * covariance.variance)
-            in_coef = np.maximum(in_coef - laplacian, 0) + kept
-            kronecker, laplacian = kronecker.in_cosines, laplacian / 4  # its mean eigenvalue
+            data = loss.mean(1) * covariance.variance
+            in_coef = np.maximum(in_coef - laplacian, 0) + np.minimum(1e-3 * laplacian, data)
+            # Only cosines show that a constant costs nothing, however stiff the rest is.
+            is_stiff = (laplacian > _STIFF * data).all()
+            kronecker = kronecker.in_cosines if is_stiff else kronecker.with_bases
+            laplacian = laplacian / 4  # its mean eigenvalue
         curvature = Curvature(loss, in_coef, laplacian, objective.nuclear, reach, objective.rank)
         self._chart, self._spikes = chart, None
         self._on_coef = chart.inverse_metric(point, kronecker, curvature)

@@ -95,9 +95,16 @@ class Solver:
         if self.method == "steepest":
             coef = chart.coef(point)
             return descend(objective, coef, origin.offset, null_loss, self.tol, self.max_iter)
-        return minimise(
+        result = minimise(
             objective, chart, cheapest(point), known, null_loss, self.tol, self.max_iter
         )
+        # The step that revives a warm start can overshoot beyond repair.
+        is_lost = ~(result.history[:, -1] - objective.floor <= 2 * abs(null_loss))
+        if not (start and is_lost.any()):
+            return result
+        lost, kept = np.flatnonzero(is_lost), np.flatnonzero(~is_lost)
+        afresh = self._solve(problem, fits.take(lost), None, eases_in=False)
+        return join([(lost, afresh), (kept, result.take(kept))])
 
     @solving()
     def null_model(self, problem: Problem, fits: Fits) -> Estimate:
