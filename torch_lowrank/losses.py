@@ -40,6 +40,10 @@ class Loss(ABC):
         """The least value of ℓ(y, ·). Tolerances are relative to the height above it."""
         return torch.zeros_like(y)
 
+    def excess(self, y: Tensor, eta: Tensor) -> Tensor:
+        """ℓ(y, η) above its floor: half the deviance."""
+        return self.value(y, eta) - self.floor(y)
+
     def link(self, mean: Tensor) -> Tensor:
         """The η that predicts `mean`."""
         return mean

@@ -1,5 +1,7 @@
 """A few loud rows, samples, covariates or responses must not drown the rest."""
 
+import warnings
+
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
@@ -99,3 +101,24 @@ def test_constant_counts(square, dtype):
     np.testing.assert_allclose(
         LowRankRegressor(loss="poisson").fit(X, np.full(800, 3)).predict(X), 3, rtol=1e-4
     )
+
+
+@pytest.mark.parametrize("rank", [2, None])
+def test_an_overwhelming_tv_leaves_the_best_constant(rng, rank):
+    X = rng.normal(size=(60, 7, 8)).cumsum(1).cumsum(2)
+    totals = X.sum((1, 2))
+    y = 0.01 * totals + rng.normal(size=60)
+    model = LowRankRegressor(rank, penalty="tv", alpha=1e8).fit(X, y)
+    np.testing.assert_allclose(model.coef_, np.polyfit(totals, y, 1)[0], rtol=0.01)
+
+
+def test_a_hot_pixel_does_not_throw_a_warm_start_away(rng):
+    for _ in range(8):
+        X = rng.normal(size=(12, 6, 6)).astype(np.float32)
+        X[:, 0, 0] *= 1000
+        y = rng.poisson(np.exp(X[:, 0, 0] / 1000))
+        model = LowRankRegressor(None, loss="poisson", penalty="nuclear", max_iter=50)
+        with warnings.catch_warnings(action="ignore"):
+            model.fit(X, y)
+        at_the_mean = y.mean() - y.mean() * np.log(y.mean())
+        assert model.objective_history_[-1] <= at_the_mean + 0.01

@@ -1,8 +1,10 @@
+import warnings
 from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
+from sklearn.exceptions import ConvergenceWarning
 
 from torch_lowrank import LowRankRegressor
 from torch_lowrank.datasets import make_low_rank
@@ -94,3 +96,20 @@ def test_ill_conditioned_data_takes_few_passes_to_a_stationary_point(data, rank)
     gradient = np.tensordot(tight.predict(X.astype(float)) - y, X, 1) / len(y) + 0.01 * tight.coef_
     assert abs(tight.row_profiles_.T @ gradient).max() < 1e-4
     assert abs(gradient @ tight.column_profiles_).max() < 1e-4
+
+
+@pytest.mark.parametrize("penalty", ["ridge", "tv", "nuclear"])
+@pytest.mark.parametrize("rank", [2, None])
+@pytest.mark.parametrize("data", ["white", "correlated", "long", "spectra"])
+def test_tensors_take_the_same_steps_as_numpy_arrays(data, rank, penalty, monkeypatch):
+    shape, rho = {"correlated": ((7, 6), 0.7), "long": ((3, 300), 0)}.get(data, ((7, 6), 0))
+    X, y = make_low_rank(200, shape, correlation=rho, random_state=0)[:2]
+    X, y = spectra() if data == "spectra" else (X, y)
+    X, z = X.astype(float), np.random.default_rng(0).normal(size=(len(y), 2))
+    model = LowRankRegressor(rank, penalty=penalty, alpha=0.1, max_iter=6)
+    histories = []
+    for largest in 10**6, 0:
+        monkeypatch.setattr("torch_lowrank.solver.arrays._SMALL", largest)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            histories.append(model.fit(X, np.c_[y, -y], z=z).objective_history_)
+    np.testing.assert_allclose(*histories, rtol=1e-5)

@@ -154,7 +154,7 @@ class _Rule:
         ]
         influence, freedom = eta.new_tensor(pairs).T
         left_out = eta + influence[:, None] * loss.gradient(fits.y, eta)
-        error = fits.mean(loss.value(fits.y, left_out) - loss.floor(fits.y)).sum()
+        error = fits.mean(loss.excess(fits.y, left_out)).sum()
         return _Pilot(fits, pilot, left_out, freedom[None], float(error))
 
     def _influence(

@@ -25,7 +25,7 @@ def by_loss(task: Task, folds: Folds) -> Score:
     def errors(eta: Tensor) -> Tensor:
         if isinstance(loss, Huber | Squared):
             return (y - eta).abs() ** (1 if isinstance(loss, Huber) else 2)
-        return loss.value(y, eta.double()) - loss.floor(y)
+        return loss.excess(y, eta.double())
 
     units = y.new_ones(())
     if y.shape[1] > 1 and not loss.couples_outputs:

@@ -157,8 +157,7 @@ class Search:
 
     def errors(self, eta: Tensor) -> Tensor:
         """The loss above its floor at each entry of η."""
-        loss = self.whole.bind(self.task.problem.loss)
-        return loss.value(self.whole.y, eta.double()) - loss.floor(self.whole.y)
+        return self.whole.bind(self.task.problem.loss).excess(self.whole.y, eta.double())
 
     def is_worth_trying(self, penalty: Penalty, penalties: Sequence[Penalty]) -> bool:
         """A sum is not, if each of its terms has been tried alone and none of them leads."""

@@ -20,6 +20,7 @@ from torch import Tensor
 Array: TypeAlias = Any
 
 _SMALL = 2**16  # entries; beyond it, torch's threads repay its calls
+_limiting = threading.Lock()
 
 
 def cheapest(tensor: Tensor) -> Array:
@@ -37,6 +38,11 @@ def to_host(array: Array) -> NDArray:
 
 def to_tensor(array: Array) -> Tensor:
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+
+
+def to_aligned_tensor(array: Array) -> Tensor:
+    """For torch's BLAS, whose rounding may depend on the address, which NumPy leaves to chance."""
+    return torch.from_numpy(array).clone() if isinstance(array, np.ndarray) else array.contiguous()
 
 
 def like(model: Array, array: Array) -> Array:
@@ -61,35 +67,20 @@ def add_scaled(base: Array, scale: NDArray, term: Array) -> Array:
     return base.addcmul(column, term) if isinstance(base, Tensor) else base + column * term
 
 
-class _OneThread:
-    """Holds NumPy's BLAS to one thread while any fit runs: its pool and torch's would stall."""
+@contextmanager
+def solving() -> Iterator[None]:
+    """No autograd, and a NumPy that is silent about NaN, as torch is, and leaves it the cores.
 
-    def __init__(self) -> None:
-        self._lock, self._users, self._limit = threading.Lock(), 0, ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                self._limit.enter_context(_separate_pools().limit(limits=1))
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._limit.close()
+    NumPy's BLAS has its own threads, and two pools that take turns stall each other. The limit on
+    them holds for the whole process, so the fit that sets it is the only one to lift it.
+    """
+    with torch.inference_mode(), np.errstate(all="ignore"), ExitStack() as stack:
+        if _limiting.acquire(blocking=False):
+            stack.callback(_limiting.release)
+            stack.enter_context(_separate_pools().limit(limits=1))
+        yield
 
 
 @cache
 def _separate_pools() -> ThreadpoolController:
     return ThreadpoolController().select(threading_layer="pthreads")
-
-
-_one_thread = _OneThread()
-
-
-@contextmanager
-def solving() -> Iterator[None]:
-    """No autograd, and a NumPy that is silent about NaN, as torch is, and leaves it the cores."""
-    with torch.inference_mode(), np.errstate(all="ignore"), _one_thread:
-        yield

@@ -10,7 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from torch_lowrank.solver.arrays import Array, library_of, like, to_host, to_tensor
+from torch_lowrank.solver.arrays import (
+    Array,
+    library_of,
+    like,
+    to_aligned_tensor,
+    to_host,
+    to_tensor,
+)
 from torch_lowrank.solver.covariance import Covariance, Spectrum
 
 Inverse = Callable[[Array], list[Array]]
@@ -60,7 +67,7 @@ class Dense(Chart):
         super().__init__(shape, shape[0] * shape[1])
 
     def coef(self, point: Array) -> Tensor:
-        return to_tensor(self._matrices(point)).contiguous()
+        return to_aligned_tensor(self._matrices(point))
 
     def pull_back(self, point: Array, gradient: Tensor) -> list[Array]:
         return [like(point, gradient.flatten(2))]
@@ -115,7 +122,7 @@ class Factors(Chart):
 
     def coef(self, point: Array) -> Tensor:
         left, right = self.factors(point)
-        return to_tensor(left.mT @ right)
+        return to_aligned_tensor(left.mT @ right)
 
     def pull_back(self, point: Array, gradient: Tensor) -> list[Array]:
         (left, right), dense = self.factors(point), like(point, gradient)

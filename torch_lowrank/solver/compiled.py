@@ -25,10 +25,9 @@ _launch = threading.Lock()  # one of Numba's thread pools aborts if two threads 
 
 def forward(block: Tensor, columns: Tensor) -> Tensor:
     """(C, d) -> (C, rows)."""
-    coef = _matrix(columns)
-    eta = np.zeros((len(coef), len(block)), coef.dtype)
-    _run(block, coef, eta, eta, n_totals=0)
-    return torch.from_numpy(eta)
+    eta = columns.new_zeros(columns.shape[0], block.shape[0])
+    _run(block, _matrix(columns), eta.numpy(), eta.numpy(), n_totals=0)
+    return eta
 
 
 def adjoint(block: Tensor, residual: Tensor) -> Tensor:
@@ -41,12 +40,10 @@ def sweep(
     block: Tensor, columns: Tensor, base: Tensor, residual: Residual
 ) -> tuple[Tensor, Tensor, Tensor]:
     """η = base + `forward`, the residual there, and its `adjoint`. The loss is one of `LINKS`."""
-    eta = base.numpy().copy()
-    result, flat = np.empty_like(eta), (-1, eta.shape[-1])
+    eta, result = base.clone(memory_format=torch.contiguous_format), base.new_empty(base.shape)
     response = LINKS[type(residual.loss)], _matrix(residual.y), _matrix(residual.weights)
-    coef = _matrix(columns)
-    total = _run(block, coef, eta.reshape(flat), result.reshape(flat), len(coef), response)
-    return torch.from_numpy(eta), torch.from_numpy(result), total
+    total = _run(block, _matrix(columns), _matrix(eta), _matrix(result), len(columns), response)
+    return eta, result, total
 
 
 def _run(
@@ -63,7 +60,7 @@ def _run(
     lanes = min(torch.get_num_threads(), X.nbytes // _LANE_BYTES, rows // tiles.ROWS, affordable)
     if not X.flags.c_contiguous:  # the gaps between the rows become columns that are never read
         X = np.lib.stride_tricks.as_strided(X, (rows, block.stride(0)))
-    totals = np.empty((max(lanes, 1), n_totals, width), X.dtype)
+    totals = block.new_empty(max(lanes, 1), n_totals, width).numpy()
     if lanes > 1:
         _on_threads(X, coef, eta, *response, residual, totals)
     else:

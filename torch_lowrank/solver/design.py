@@ -194,12 +194,13 @@ class Design:
     def _blocks(self, *, twice: bool = False) -> Iterator[tuple[slice, Tensor]]:
         """One pass: the rows of each block, and its samples (rows, m·q), read once or `twice`."""
         self.passes += 1
-        size, cached = self._block_rows, self._rows_in(_CACHED_BYTES)
-        if self.device.type == "cpu" and self.n_samples > size and twice and cached >= 8:
+        size = self._block_rows
+        cached = min(self._rows_in(_CACHED_BYTES), size) if self.device.type == "cpu" else size
+        if twice and self.n_samples > size and cached >= 8:
             size = cached
         elif self._whole is not None:
             size = max(8 * size, 128)  # in place, a block need only be short enough to interrupt
-        elif self.device.type == "cpu" and self.n_samples > size:
+        else:
             size = min(size, max(cached, 128))
         if self._whole is not None and self.n_samples <= size:
             yield slice(None), self._whole

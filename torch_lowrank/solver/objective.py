@@ -134,8 +134,10 @@ class Objective(PerFit):
         if not self.norms:
             return
         curvature = self.loss_curvature(start.eta).mean(1)
+        covariance = self.problem.design.covariance
         for norm, dual in zip_longest(self.norms, start.duals[: len(self.norms)]):
-            unit = 1.0 if norm.on_gamma else self.problem.design.covariance.variance
+            # The metric sees to the spikes, so the smoothing is matched to what they leave.
+            unit = 1.0 if norm.on_gamma else (covariance.remainder or covariance).variance
             norm.begin(norm.argument(start.coef, start.offset), unit * curvature, null_loss, dual)
 
     def advance(self, coef: Tensor, offset: Tensor, gained: NDArray, allowance: NDArray) -> None:
