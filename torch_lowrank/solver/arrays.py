@@ -1,7 +1,8 @@
 """Small arrays are NumPy's, whose calls cost a third of torch's and never wait for a GPU.
 
-Matrices and η are tensors. One number a fit is a float64 NumPy array. Coordinates are an `Array`:
-NumPy's in a small batch on the CPU, else a tensor. Their code uses what the two have in common.
+One number a fit is a float64 NumPy array. The rest of an iteration is held in an `Array`: NumPy's
+in a small batch on the CPU, else a tensor. Its code uses what the two have in common. Losses and
+penalties always get tensors.
 """
 
 import threading

@@ -8,15 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from torch_lowrank.solver.arrays import (
     Array,
     library_of,
     like,
-    to_aligned_tensor,
     to_host,
-    to_tensor,
 )
 from torch_lowrank.solver.covariance import Covariance, Spectrum
 
@@ -40,15 +37,15 @@ class Chart(ABC):
     def __init__(self, shape: tuple[int, int], size: int) -> None:
         self.shape, self.size = shape, size
 
-    def offset(self, point: Array) -> Tensor:
-        return to_tensor(point[..., self.size :])
+    def offset(self, point: Array) -> Array:
+        return point[..., self.size :]
 
     @abstractmethod
-    def coef(self, point: Array) -> Tensor:
+    def coef(self, point: Array) -> Array:
         """C, (B, K, m, q)."""
 
     @abstractmethod
-    def pull_back(self, point: Array, gradient: Tensor) -> list[Array]:
+    def pull_back(self, point: Array, gradient: Array) -> list[Array]:
         """A gradient in C, (B, K, m, q), in these coordinates: pieces (B, K, ·) to be joined."""
 
     @abstractmethod
@@ -66,11 +63,11 @@ class Dense(Chart):
     def __init__(self, shape: tuple[int, int]) -> None:
         super().__init__(shape, shape[0] * shape[1])
 
-    def coef(self, point: Array) -> Tensor:
-        return to_aligned_tensor(self._matrices(point))
+    def coef(self, point: Array) -> Array:
+        return 1 * self._matrices(point)  # a contiguous copy
 
-    def pull_back(self, point: Array, gradient: Tensor) -> list[Array]:
-        return [like(point, gradient.flatten(2))]
+    def pull_back(self, point: Array, gradient: Array) -> list[Array]:
+        return [_flat(gradient)]
 
     def pull_back_each(self, point: Array, matrices: Array) -> Array:
         flat = _flat(matrices)
@@ -120,13 +117,13 @@ class Factors(Chart):
         shape, middle = (*point.shape[:-1], self.rank, -1), self.rank * self.shape[0]
         return point[..., :middle].reshape(shape), point[..., middle : self.size].reshape(shape)
 
-    def coef(self, point: Array) -> Tensor:
+    def coef(self, point: Array) -> Array:
         left, right = self.factors(point)
-        return to_aligned_tensor(left.mT @ right)
+        return left.mT @ right
 
-    def pull_back(self, point: Array, gradient: Tensor) -> list[Array]:
-        (left, right), dense = self.factors(point), like(point, gradient)
-        return [_flat(right @ dense.mT), _flat(left @ dense)]
+    def pull_back(self, point: Array, gradient: Array) -> list[Array]:
+        left, right = self.factors(point)
+        return [_flat(right @ gradient.mT), _flat(left @ gradient)]
 
     def pull_back_each(self, point: Array, matrices: Array) -> Array:
         left, right = (part.reshape(-1, part.shape[-1]) for part in self.factors(point))

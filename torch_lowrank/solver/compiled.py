@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torch_lowrank.losses import Logistic, Poisson, Squared
 from torch_lowrank.solver import tiles
+from torch_lowrank.solver.arrays import Array, to_aligned_tensor, to_host
 from torch_lowrank.solver.residual import Residual
 
 # By exact type: a subclass may have another derivative.
@@ -33,17 +34,18 @@ def forward(block: Tensor, columns: Tensor) -> Tensor:
 def adjoint(block: Tensor, residual: Tensor) -> Tensor:
     """(C, rows) -> (C, d)."""
     given = _matrix(residual)
-    return _run(block, given[:0], given, given, len(given))
+    return to_aligned_tensor(_run(block, given[:0], given, given, len(given)))
 
 
 def sweep(
-    block: Tensor, columns: Tensor, base: Tensor, residual: Residual
-) -> tuple[Tensor, Tensor, Tensor]:
+    block: Tensor, columns: Array, base: Array, residual: Residual
+) -> tuple[NDArray, NDArray, NDArray]:
     """η = base + `forward`, the residual there, and its `adjoint`. The loss is one of `LINKS`."""
-    eta, result = base.clone(memory_format=torch.contiguous_format), base.new_empty(base.shape)
+    coef, eta = _matrix(columns), _matrix(base).copy()
     response = LINKS[type(residual.loss)], _matrix(residual.y), _matrix(residual.weights)
-    total = _run(block, _matrix(columns), _matrix(eta), _matrix(result), len(columns), response)
-    return eta, result, total
+    result = np.empty_like(eta)
+    total = _run(block, coef, eta, result, len(coef), response)
+    return eta.reshape(base.shape), result.reshape(base.shape), total
 
 
 def _run(
@@ -53,19 +55,19 @@ def _run(
     residual: NDArray,
     n_totals: int,
     response: tuple[int, NDArray, NDArray] = (tiles.GIVEN, _NO_Y, _NO_Y),
-) -> Tensor:
+) -> NDArray:
     X = block.numpy()
     rows, width = X.shape
     affordable = max(_TOTALS_BYTES // max(n_totals * X[0].nbytes, 1), 2)
     lanes = min(torch.get_num_threads(), X.nbytes // _LANE_BYTES, rows // tiles.ROWS, affordable)
     if not X.flags.c_contiguous:  # the gaps between the rows become columns that are never read
         X = np.lib.stride_tricks.as_strided(X, (rows, block.stride(0)))
-    totals = block.new_empty(max(lanes, 1), n_totals, width).numpy()
+    totals = np.empty((max(lanes, 1), n_totals, width), X.dtype)
     if lanes > 1:
         _on_threads(X, coef, eta, *response, residual, totals)
     else:
         tiles.run_lane(0, X, coef, eta, *response, residual, totals)
-    return torch.from_numpy(reduce(operator.iadd, totals))
+    return reduce(operator.iadd, totals)
 
 
 def _on_threads(*arguments: NDArray | int) -> None:
@@ -91,6 +93,5 @@ def _start_threads() -> int:
     return numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
 
-def _matrix(tensor: Tensor) -> NDArray:
-    array = np.ascontiguousarray(tensor.numpy())
-    return array.reshape(-1, array.shape[-1])
+def _matrix(array: Array) -> NDArray:
+    return np.ascontiguousarray(to_host(array)).reshape(-1, array.shape[-1])

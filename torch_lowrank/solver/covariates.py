@@ -52,11 +52,11 @@ class Covariates:
     def __len__(self) -> int:
         return self.rows.shape[0]
 
-    def apply(self, offset: Tensor) -> Tensor:
-        return offset @ self.rows
+    def apply(self, offset: Array) -> Array:
+        return offset @ like(offset, self.rows)
 
-    def adjoint(self, residual: Tensor) -> Tensor:
-        return residual @ self.rows.T
+    def adjoint(self, residual: Array) -> Array:
+        return residual @ like(residual, self.rows).T
 
     def inverse_metric(self, point: Array, loss: NDArray, penalty: NDArray) -> Array:
         """(B, K, P, P), from the curvatures of the loss (B, K) and of the penalty on γ (B,).

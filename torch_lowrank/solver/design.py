@@ -4,8 +4,9 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property, partial, reduce
 from importlib import import_module
+from operator import iadd
 from types import ModuleType
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_lowrank.solver import blas
+from torch_lowrank.solver.arrays import Array, library_of, like, to_aligned_tensor, to_tensor
 from torch_lowrank.solver.covariance import Covariance, looks_white, weighted_median
 from torch_lowrank.solver.residual import Residual
 
@@ -103,39 +105,34 @@ class Design:
         columns = residual.reshape(-1, self.n_samples)
         products = self._products_for(columns)
         parts = (products.adjoint(block, columns[:, rows]) for rows, block in self._blocks())
-        total = reduce(Tensor.add_, parts)
+        total = reduce(iadd, parts)
         self._check_finite(total)
         return self._centred(total, columns).view(*residual.shape[:-1], *self.shape)
 
-    def sweep(
-        self, coef: Tensor, base: Tensor, residual: Residual
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def sweep(self, coef: Array, base: Array, residual: Residual) -> tuple[Array, Array, Array]:
         """`apply`, then `adjoint`, with each block read from memory once.
 
         For coef (B, K, m, q) and base (B, K, n), returns η = base + apply(coef), the residual r
-        there, and adjoint(r).
+        there, and adjoint(r), all as arrays like `coef`.
         """
         columns = coef.reshape(-1, self.n_entries)
         if self._mean is not None:
-            base = base - (columns @ self._mean).view(*base.shape[:2], 1)
+            base = base - (columns @ like(coef, self._mean)).reshape(*base.shape[:2], 1)
         products = self._products_for(columns)
-        is_fused = products is not blas and type(residual.loss) in products.LINKS
+        if products is not blas and type(residual.loss) in products.LINKS:
+            sweep, blocks = products.sweep, self._blocks()
+        else:
+            sweep, columns = partial(_in_two_reads, products), to_aligned_tensor(columns)
+            blocks = self._blocks(twice=columns.shape[0] <= _FEW_COLUMNS)
         etas, residuals, total = [], [], None
-        for rows, block in self._blocks(twice=not is_fused and len(columns) <= _FEW_COLUMNS):
-            is_whole = block is self._whole
-            start, local = (base, residual) if is_whole else (base[..., rows], residual.of(rows))
-            if is_fused:
-                eta, weights, part = products.sweep(block, columns, start, local)
-            else:
-                eta = products.forward(block, columns).view(start.shape).add_(start)
-                weights = local.at(eta)
-                part = products.adjoint(block, weights.flatten(0, 1))
-            total = part if total is None else total.add_(part)
-            etas.append(eta)
-            residuals.append(weights)
-        assert total is not None
+        for rows, block in blocks:
+            local = residual if block is self._whole else residual.of(rows)
+            eta, weights, part = sweep(block, columns, base[..., rows], local)
+            total = part if total is None else iadd(total, part)
+            etas.append(like(coef, eta))
+            residuals.append(like(coef, weights))
         weights = _joined(residuals)
-        return _joined(etas), weights, self._centred(total, weights).view_as(coef)
+        return _joined(etas), weights, self._centred(like(coef, total), weights).reshape(coef.shape)
 
     @cached_property
     def covariance(self) -> Covariance:
@@ -188,7 +185,7 @@ class Design:
             rows -= self._shift
         return rows, (counts.double() / counts.sum()).to(rows)
 
-    def _products_for(self, columns: Tensor) -> ModuleType:
+    def _products_for(self, columns: Array) -> ModuleType:
         return self._products if columns.shape[0] <= _MANY_COLUMNS else blas
 
     def _blocks(self, *, twice: bool = False) -> Iterator[tuple[slice, Tensor]]:
@@ -231,11 +228,11 @@ class Design:
     def _rows_in(self, n_bytes: int) -> int:
         return max(n_bytes // (self.n_entries * self.dtype.itemsize), 2)
 
-    def _centred(self, total: Tensor, residual: Tensor) -> Tensor:
+    def _centred(self, total: Array, residual: Array) -> Array:
         """Σ r_i X_i (C, m·q) -> Σ r_i (X_i − mean), in place."""
-        if self._mean is None:
-            return total
-        return total.addcmul_(residual.sum(-1).view(-1, 1), self._mean, value=-1)
+        if self._mean is not None:
+            total -= residual.sum(-1).reshape(-1, 1) * like(total, self._mean)
+        return total
 
     def _check_finite(self, result: Tensor) -> None:
         """NaN and infinity in X spread to whatever is computed from it, so X needs no scan."""
@@ -259,8 +256,17 @@ def _fastest_on_cpu() -> ModuleType:
     return blas
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
+def _in_two_reads(
+    products: ModuleType, block: Tensor, columns: Tensor, base: Array, residual: Residual
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A block's part in `Design.sweep`, for any loss."""
+    eta = products.forward(block, columns).view(base.shape).add_(to_tensor(base))
+    weights = residual.at(eta)
+    return eta, weights, products.adjoint(block, weights.flatten(0, 1))
+
+
+def _joined(parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else library_of(parts[0]).concat(parts, axis=-1)
 
 
 def _is_viewable(X: Samples) -> bool:

@@ -2,7 +2,6 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from torch_lowrank.solver.arrays import Array, library_of, like, to_host
 from torch_lowrank.solver.charts import Chart, Curvature
@@ -15,7 +14,7 @@ class Metric:
     """The inverse Hessian at `point`. `gain` (B,) is the decrease that the fits still expect."""
 
     def __init__(
-        self, objective: Objective, chart: Chart, point: Array, eta: Tensor, gain: NDArray
+        self, objective: Objective, chart: Chart, point: Array, eta: Array, gain: NDArray
     ) -> None:
         covariance, covariates = objective.problem.design.covariance, objective.problem.covariates
         loss, self._xp = objective.loss_curvature(eta), library_of(point)

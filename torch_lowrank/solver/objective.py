@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_lowrank.losses import Loss
 from torch_lowrank.penalties import L1, Norm, Nuclear, Penalty
-from torch_lowrank.solver.arrays import add_scaled, sum_by_fit, to_host
+from torch_lowrank.solver.arrays import Array, add_scaled, like, sum_by_fit, to_host, to_tensor
 from torch_lowrank.solver.batch import Estimate, Fits, PerFit, Problem
 from torch_lowrank.solver.residual import Residual
 from torch_lowrank.solver.smoothing import GammaNorm, SmoothedNorm
@@ -21,8 +21,8 @@ class Terms(PerFit):
     """A part of the objective at a point: its value (B,) and its gradients."""
 
     value: NDArray
-    coef_gradient: Tensor  # (B, K, m, q)
-    offset_gradient: Tensor  # (B, K, P)
+    coef_gradient: Array  # (B, K, m, q)
+    offset_gradient: Array  # (B, K, P)
 
 
 @dataclass
@@ -63,14 +63,14 @@ class Objective(PerFit):
         on_nuclear = nuclear * alpha if nuclear else None
         return cls(problem, fits, alpha, to_host(fits.rank), floor, on_nuclear, smooth, norms)
 
-    def mean_loss(self, eta: Tensor) -> NDArray:
+    def mean_loss(self, eta: Array) -> NDArray:
         """(B, K, n) -> (B,)."""
-        values = self.loss.value(self.fits.y, eta.double())
+        values = self.loss.value(self.fits.y, to_tensor(eta).double())
         return sum_by_fit(self.fits.weights * values) - self.floor
 
-    def loss_curvature(self, eta: Tensor) -> NDArray:
+    def loss_curvature(self, eta: Array) -> NDArray:
         """The mean of ∂²ℓ/∂η²: (B, K, n) -> (B, K), positive."""
-        mean = self.fits.mean(self.loss.curvature(self.fits.y, eta.double()))
+        mean = self.fits.mean(self.loss.curvature(self.fits.y, to_tensor(eta).double()))
         return np.maximum(to_host(mean), 1e-12)
 
     @property
@@ -78,36 +78,33 @@ class Objective(PerFit):
         return Residual(self.loss, self.fits.y, self.fits.weights)
 
     def loss_terms(
-        self,
-        coef: Tensor,
-        offset: Tensor,
-        eta: Tensor | None = None,
-        gradient: Tensor | None = None,
-    ) -> tuple[Tensor, Terms]:
+        self, coef: Array, offset: Array, eta: Tensor | None = None, gradient: Tensor | None = None
+    ) -> tuple[Array, Terms]:
         """η and the loss's terms, from one pass over X unless η and the gradient in C are given."""
         design, covariates = self.problem.design, self.problem.covariates
         if eta is None:
-            eta, residual, gradient = design.sweep(coef, covariates.apply(offset), self.residual)
+            found = design.sweep(coef, covariates.apply(offset), self.residual)
         else:
             residual = self.residual.at(eta)
             gradient = design.adjoint(residual) if gradient is None else gradient
-        return eta, Terms(self.mean_loss(eta), gradient, covariates.adjoint(residual))
+            found = like(coef, eta), like(coef, residual), like(coef, gradient)
+        return found[0], Terms(self.mean_loss(found[0]), found[2], covariates.adjoint(found[1]))
 
-    def penalise(self, coef: Tensor, offset: Tensor, loss: Terms) -> tuple[Terms, NDArray]:
+    def penalise(self, coef: Array, offset: Array, loss: Terms) -> tuple[Terms, NDArray]:
         """The terms of the smoothed objective, and the value (B,) of the true one."""
         value, coef_gradient, offset_gradient = loss.value, loss.coef_gradient, loss.offset_gradient
         for weight, term in self.smooth:
-            strength = weight * self.alpha
-            value = value + strength * sum_by_fit(term.value(coef))
-            coef_gradient = add_scaled(coef_gradient, strength, term.gradient(coef))
+            strength, matrices = weight * self.alpha, to_tensor(coef)
+            value = value + strength * sum_by_fit(term.value(matrices))
+            coef_gradient = add_scaled(coef_gradient, strength, like(coef, term.gradient(matrices)))
         true_value = value
         for norm in self.norms:
             smoothed, exact, gradient = norm.evaluate(norm.argument(coef, offset))
             value, true_value = value + smoothed, true_value + exact
             if norm.on_gamma:
-                offset_gradient = add_scaled(offset_gradient, norm.strength, gradient)
+                offset_gradient = add_scaled(offset_gradient, norm.strength, like(coef, gradient))
             else:
-                coef_gradient = add_scaled(coef_gradient, norm.strength, gradient)
+                coef_gradient = add_scaled(coef_gradient, norm.strength, like(coef, gradient))
         return Terms(value, coef_gradient, offset_gradient), true_value
 
     def penalty_curvatures(self) -> tuple[NDArray, NDArray]:
@@ -140,7 +137,7 @@ class Objective(PerFit):
             unit = 1.0 if norm.on_gamma else (covariance.remainder or covariance).variance
             norm.begin(norm.argument(start.coef, start.offset), unit * curvature, null_loss, dual)
 
-    def advance(self, coef: Tensor, offset: Tensor, gained: NDArray, allowance: NDArray) -> None:
+    def advance(self, coef: Array, offset: Array, gained: NDArray, allowance: NDArray) -> None:
         for norm in self.norms:
             norm.advance(norm.argument(coef, offset), gained, allowance)
 

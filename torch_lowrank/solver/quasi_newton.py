@@ -8,7 +8,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_lowrank.optim.rules import sufficient_decrease
-from torch_lowrank.solver.arrays import Array, add_scaled, library_of, like, sum_by_fit, to_host
+from torch_lowrank.solver.arrays import (
+    Array,
+    add_scaled,
+    library_of,
+    like,
+    sum_by_fit,
+    to_aligned_tensor,
+    to_host,
+)
 from torch_lowrank.solver.batch import Estimate, PerFit, Solution, join
 from torch_lowrank.solver.charts import Chart, Factors
 from torch_lowrank.solver.memory import Memory
@@ -22,8 +30,8 @@ class Iterate(PerFit):
     """A point with all that the solver knows there. `value` is smoothed, `true_value` is not."""
 
     point: Array
-    coef: Tensor
-    eta: Tensor
+    coef: Array
+    eta: Array
     loss: Terms
     value: NDArray
     true_value: NDArray
@@ -127,7 +135,7 @@ def _verdict(
 def _solution(
     objective: Objective, chart: Chart, last: Iterate, progress: Progress, converged: NDArray
 ) -> Solution:
-    estimate = Estimate(last.coef, chart.offset(last.point), last.eta)
+    estimate = Estimate(last.coef, chart.offset(last.point), last.eta).map(to_aligned_tensor)
     if objective.norms or objective.nuclear is not None:
         estimate, progress.history[:, -1] = objective.settle(estimate.coef, estimate.offset)
     return progress.solution(estimate, objective.floor, converged)
@@ -140,12 +148,12 @@ def _evaluate(objective: Objective, chart: Chart, point: Array, *known: Tensor |
 
 
 def _complete(
-    objective: Objective, chart: Chart, point: Array, coef: Tensor, eta: Tensor, loss: Terms
+    objective: Objective, chart: Chart, point: Array, coef: Array, eta: Array, loss: Terms
 ) -> Iterate:
     """Add the penalties to the `loss`, and take the gradient into the chart."""
     terms, true_value = objective.penalise(coef, chart.offset(point), loss)
     value = terms.value
-    pieces = [*chart.pull_back(point, terms.coef_gradient), like(point, terms.offset_gradient)]
+    pieces = [*chart.pull_back(point, terms.coef_gradient), terms.offset_gradient]
     gradient = library_of(point).concat(pieces, axis=-1)
     if objective.nuclear is not None:
         # ‖C‖* is the least value of ½ (‖L‖² + ‖R‖²) over the factors of C.

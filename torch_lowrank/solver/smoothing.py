@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_lowrank.penalties import Norm
-from torch_lowrank.solver.arrays import add_scaled, sum_by_fit
+from torch_lowrank.solver.arrays import Array, add_scaled, sum_by_fit, to_tensor
 from torch_lowrank.solver.batch import PerFit
 from torch_lowrank.solver.covariates import Covariates
 
@@ -52,8 +52,8 @@ class SmoothedNorm(PerFit):
     def on_gamma(self) -> bool:
         return isinstance(self.norm, GammaNorm)
 
-    def argument(self, coef: Tensor, offset: Tensor) -> Tensor:
-        return offset if self.on_gamma else coef
+    def argument(self, coef: Array, offset: Array) -> Tensor:
+        return to_tensor(offset if self.on_gamma else coef)
 
     def begin(
         self, point: Tensor, curvature: NDArray, null_loss: NDArray, dual: Tensor | None
