@@ -1,7 +1,10 @@
 """Every loss, penalty, solver and interface on ordinary and odd sizes, with no peer beside it."""
 
+import os
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -58,10 +61,27 @@ def rows(seed: int, scale: float, device: torch.device) -> Iterator[Row]:
     name = f"LowRankRegressorCV(), n={len(y)} 64×64"
     yield {"name": name, "ours": time.perf_counter() - start, "passes": model.n_passes_}
 
-    for statement in [
-        "import torch",
-        "from torch_lowrank import LowRankBilinearLayer",
-        "from torch_lowrank import LowRankRegressor",
-    ]:
-        job = partial(subprocess.run, [sys.executable, "-c", statement], check=True)
-        yield {"name": statement, "ours": timed(job)[0]}
+    yield from _start_up()
+
+
+def _start_up() -> Iterator[Row]:
+    """Fresh processes. The last one finds no compiled loops on disk."""
+
+    def seconds(code: str, **environment: str) -> float:
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-c", code], env=os.environ | environment, check=True)
+        return time.perf_counter() - start
+
+    layer, regressor = (
+        f"from torch_lowrank import {name}" for name in ("LowRankBilinearLayer", "LowRankRegressor")
+    )
+    first_fit = f"""{regressor}; import torch
+X = torch.randn(500, 32, 32); LowRankRegressor().fit(X, X.sum((1, 2)))"""
+    for code in "import torch", layer, regressor, first_fit:
+        name = "the same, and a first fit" if code is first_fit else code
+        yield {"name": name, "ours": statistics.median(seconds(code) for _ in range(3))}
+    with tempfile.TemporaryDirectory() as empty:
+        yield {
+            "name": "the same, after installing",
+            "ours": seconds(first_fit, NUMBA_CACHE_DIR=empty),
+        }

@@ -18,6 +18,7 @@ from workloads import Workload
 from torch_lowrank import LowRankClassifier, LowRankRegressor, LowRankRegressorCV
 
 Row = dict[str, Any]
+ROUNDS = 5
 
 
 def rest() -> None:
@@ -27,6 +28,7 @@ def rest() -> None:
 
 def timed(job: Callable[[], Any], budget: float = 0.5) -> tuple[float, Any]:
     """The median seconds of at least three calls, and the last result."""
+    job()  # a first call may also load compiled code
     rest()
     times: list[float] = []
     while len(times) < 3 or (sum(times) < budget and len(times) < 50):
@@ -44,27 +46,39 @@ def fit(workload: Workload, **options: Any) -> Any:
 
 
 def race(peer: Any, workload: Workload, target: float, patience: float) -> peers.Race:
-    """The median of five races, or of three, or one, as the peer gets slower."""
+    """The median of three races, or one if the peer is slow."""
     peers.Race(target, 0).run(peer, workload)  # a first call also pays for imports
     rest()
     races = [peers.Race(target, patience).run(peer, workload)]
     if peer is not peers.tensorly_cp and races[0].times[-1] < patience:
-        count = 4 if races[0].seconds < 0.1 else 2
-        races += [peers.Race(target, patience).run(peer, workload) for _ in range(count)]
+        races += [peers.Race(target, patience).run(peer, workload) for _ in range(2)]
+    return _median(races)
+
+
+def _median(races: list[peers.Race]) -> peers.Race:
     return sorted(races, key=lambda entry: entry.seconds)[len(races) // 2]
 
 
 def against_peers(problems: Iterable[Workload], device: torch.device) -> Iterator[Row]:
     for workload in problems:
         workload.device = str(device)
-        X = workload.tensors[0]
-        seconds, model = timed(partial(fit, workload))
+        X, field = workload.tensors[0], peers.peers_for(workload)
+        seconds, model = timed(partial(fit, workload), 0.1)
         one_pass, _ = timed(lambda X=X: X.sum().item(), 0.05)
         target, patience = workload.objective(model.coef_), max(1.0, 12 * seconds)
-        races = {
-            name: race(peer, workload, target, patience)
-            for name, peer in peers.peers_for(workload).items()
-        }
+        races = {name: race(peer, workload, target, patience) for name, peer in field.items()}
+
+        # A machine's speed drifts, so we take turns with the peers that are near the front.
+        finishers = [entry.seconds for entry in races.values() if entry.best <= 1.001 * target]
+        front = 1.5 * min(finishers, default=0)
+        ours, rivals = [], {name: [] for name, entry in races.items() if entry.seconds < front}
+        for _ in range(ROUNDS):
+            ours.append(timed(partial(fit, workload), 0.15)[0])
+            for name, results in rivals.items():
+                results.append(race(field[name], workload, target, patience))
+        seconds = statistics.median(ours)
+        races |= {name: _median(results) for name, results in rivals.items()}
+
         tight = workload.objective(fit(workload, tol=1e-4).coef_)
         best = min(target, tight, *(entry.best for entry in races.values()))
         yield {

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import breadth
 import fits
+import images
 import layer
 import scaling
 import torch
@@ -28,6 +29,7 @@ def sections(arguments: argparse.Namespace) -> dict[str, Callable[[], Iterable[R
         "search": lambda: fits.cross_validation(seed, scale, device),
         "layer": lambda: layer.rows(device, seed, scale),
         "breadth": lambda: breadth.rows(seed, scale, device),
+        "images": lambda: images.rows(seed, scale, device),
         "growth": lambda: scaling.growth(seed, scale, device),
         "huge": lambda: scaling.huge(seed, scale, device),
         "card": lambda: fits.against_peers(workloads.card_filling(seed, scale), device),

@@ -75,6 +75,8 @@ def _fit(
     if search:
         model = LowRankRegressorCV(penalties=["ridge", "tv"], progress=False, device=device)
     threading.Thread(target=watch, daemon=True).start()
+    # Loading the compiled loops counts toward the memory, but would flatter the growth in time.
+    LowRankRegressor(alpha=1.0, device=device).fit(X[:100], y[:100])
     start = time.perf_counter()
     model.fit(X, y)
     seconds = time.perf_counter() - start
