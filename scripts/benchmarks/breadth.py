@@ -81,7 +81,5 @@ X = torch.randn(500, 32, 32); LowRankRegressor().fit(X, X.sum((1, 2)))"""
         name = "the same, and a first fit" if code is first_fit else code
         yield {"name": name, "ours": statistics.median(seconds(code) for _ in range(3))}
     with tempfile.TemporaryDirectory() as empty:
-        yield {
-            "name": "the same, after installing",
-            "ours": seconds(first_fit, NUMBA_CACHE_DIR=empty),
-        }
+        compiling = seconds(first_fit, NUMBA_CACHE_DIR=empty)
+    yield {"name": "the same, just after installing", "ours": compiling}
