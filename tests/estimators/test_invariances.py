@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torch_lowrank import LowRankClassifier, LowRankRegressor, LowRankRegressorCV, pack
-from torch_lowrank.solver import design
+from torch_lowrank.solver import reader
 
 MODELS = {
     "squared": lambda: LowRankRegressor(2),
@@ -19,7 +19,7 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("block_bytes", [2**25, 6000])
 def test_offsets_move_only_the_intercept(data, name, block_bytes, monkeypatch):
-    monkeypatch.setattr(design, "_BLOCK_BYTES", {"cpu": block_bytes})
+    monkeypatch.setattr(reader, "_BUFFER_BYTES", {"cpu": block_bytes})
     X, y = data.X.astype(np.float32), data.y.astype(np.float32)
     plain, moved = MODELS[name]().fit(X, y), MODELS[name]().fit(X + 1000, y + 100)
     np.testing.assert_allclose(moved.coef_, plain.coef_, atol=3e-3)

@@ -6,15 +6,15 @@ import torch
 
 from torch_lowrank.datasets import make_low_rank
 from torch_lowrank.losses import Huber, Logistic, Poisson, Softmax, Squared
-from torch_lowrank.solver import Design, blas, design
+from torch_lowrank.solver import Design, blas, design, reader
 from torch_lowrank.solver.residual import Residual
 
 
 @pytest.fixture(params=["one block", "many blocks"])
 def blocks(request, monkeypatch):
     if request.param == "many blocks":
-        monkeypatch.setattr(design, "_BLOCK_BYTES", {"cpu": 3000})
-        monkeypatch.setattr(design, "_CACHED_BYTES", 1000)
+        monkeypatch.setattr(reader, "_BUFFER_BYTES", {"cpu": 3000})
+        monkeypatch.setattr(reader, "_CACHED_BYTES", 1000)
 
 
 @pytest.fixture(params=["fastest", "blas"])

@@ -2,7 +2,8 @@
 
 from torch_lowrank.solver.batch import Estimate, Fits, Problem, Solution
 from torch_lowrank.solver.covariates import Covariates
-from torch_lowrank.solver.design import Design, Samples
+from torch_lowrank.solver.design import Design
+from torch_lowrank.solver.reader import Samples
 from torch_lowrank.solver.solve import SOLVERS, Solver
 
 __all__ = [
