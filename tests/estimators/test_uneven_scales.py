@@ -104,12 +104,16 @@ def test_constant_counts(square, dtype):
 
 
 @pytest.mark.parametrize("rank", [2, None])
-def test_an_overwhelming_tv_leaves_the_best_constant(rng, rank):
+@pytest.mark.parametrize("n_outputs", [1, 2])
+def test_an_overwhelming_tv_leaves_the_best_constant(rng, rank, n_outputs):
     X = rng.normal(size=(60, 7, 8)).cumsum(1).cumsum(2)
     totals = X.sum((1, 2))
     y = 0.01 * totals + rng.normal(size=60)
-    model = LowRankRegressor(rank, penalty="tv", alpha=1e8).fit(X, y)
-    np.testing.assert_allclose(model.coef_, np.polyfit(totals, y, 1)[0], rtol=0.01)
+    model = LowRankRegressor(rank, penalty="tv", alpha=1e8)
+    model.fit(X, np.c_[y, 1e9 * X[:, 3, 3]][:, :n_outputs])  # it does not overwhelm the second
+    np.testing.assert_allclose(
+        model.coef_.reshape(-1, 7, 8)[0], np.polyfit(totals, y, 1)[0], rtol=0.01
+    )
 
 
 def test_a_hot_pixel_does_not_throw_a_warm_start_away(rng):
@@ -122,3 +126,12 @@ def test_a_hot_pixel_does_not_throw_a_warm_start_away(rng):
             model.fit(X, y)
         at_the_mean = y.mean() - y.mean() * np.log(y.mean())
         assert model.objective_history_[-1] <= at_the_mean + 0.01
+
+
+@pytest.mark.parametrize("rank", [2, None])
+def test_a_high_level_without_an_intercept_in_float32(square, rank):
+    X, y = (square[0] + 3000).astype(np.float32), square[1]
+    model = LowRankRegressor(rank, alpha=0.01, fit_intercept=False)
+    rough = model.fit(X, y).predict(X)
+    exact = model.set_params(warm_start=True).fit(X.astype(float), y).predict(X.astype(float))
+    np.testing.assert_allclose(rough, exact, atol=0.05)

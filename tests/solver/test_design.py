@@ -20,7 +20,7 @@ def blocks(request, monkeypatch):
 @pytest.fixture(params=["fastest", "blas"])
 def products(request, monkeypatch):
     if request.param == "blas":
-        monkeypatch.setattr(design, "_fastest_on_cpu", lambda: blas)
+        monkeypatch.setattr(design, "_fastest_on_cpu", lambda *_: blas)
 
 
 @pytest.fixture(params=[1, 3])

@@ -62,6 +62,23 @@ def test_a_fit_needs_no_numba():
     run("sys.modules['numba'] = None; fit()")
 
 
+def test_a_fit_runs_with_numbas_compiler_off():
+    run("fit()", NUMBA_DISABLE_JIT="1")
+
+
+@on_linux
+def test_a_damaged_cache_only_slows_a_fit(tmp_path):
+    run("torch.set_num_threads(1); fit()", NUMBA_CACHE_DIR=str(tmp_path))
+    for index in tmp_path.rglob("*.nbi"):
+        index.write_bytes(b"")
+    code = """
+import pytest
+with pytest.warns(UserWarning, match="NUMBA_CACHE_DIR"):
+    fit()
+"""
+    run(code, NUMBA_CACHE_DIR=str(tmp_path))
+
+
 def test_a_failed_fit_gives_numpy_its_threads_back():
     class Broken(losses.Loss):
         def value(self, y, eta):

@@ -1,4 +1,4 @@
-"""The rules of a line search. Each works on floats, and elementwise on tensors."""
+"""The rules of a line search. Each works on floats, and elementwise on arrays."""
 
 from math import inf
 from typing import Any

@@ -1,4 +1,4 @@
-"""Small arrays are NumPy's, whose calls cost a third of torch's and never wait for a GPU.
+"""Small arrays are NumPy's, whose calls cost less than half of torch's.
 
 One number a fit is a float64 NumPy array. The rest of an iteration is held in an `Array`: NumPy's
 in a small batch on the CPU, else a tensor. Its code uses what the two have in common. Losses and

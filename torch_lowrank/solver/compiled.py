@@ -24,17 +24,26 @@ _NO_Y = np.empty((0, 0))
 _launch = threading.Lock()  # one of Numba's thread pools aborts if two threads use it at once
 
 
+def load(dtype: torch.dtype, *, threaded: bool) -> None:
+    """Compile the loops or read them from Numba's cache, so that no later call can fail in it."""
+    for width in (1, 1 + _LANE_BYTES // 16)[: 1 + threaded]:
+        block = torch.zeros(2 * tiles.ROWS, width, dtype=dtype, device="cpu")
+        forward(block, block[:1])
+
+
 def forward(block: Tensor, columns: Tensor) -> Tensor:
     """(C, d) -> (C, rows)."""
     eta = columns.new_zeros(columns.shape[0], block.shape[0])
-    _run(block, _matrix(columns), eta.numpy(), eta.numpy(), n_totals=0)
+    unused = eta.numpy()
+    _run(block, _matrix(columns), eta.numpy(), residual=unused, n_totals=0)
     return eta
 
 
 def adjoint(block: Tensor, residual: Tensor) -> Tensor:
     """(C, rows) -> (C, d)."""
-    given = _matrix(residual)
-    return to_aligned_tensor(_run(block, given[:0], given, given, len(given)))
+    given = unused = _matrix(residual)
+    total = _run(block, coef=given[:0], eta=unused, residual=given, n_totals=len(given))
+    return to_aligned_tensor(total)
 
 
 def sweep(
@@ -56,12 +65,14 @@ def _run(
     n_totals: int,
     response: tuple[int, NDArray, NDArray] = (tiles.GIVEN, _NO_Y, _NO_Y),
 ) -> NDArray:
-    X = block.numpy()
+    X = to_host(block)
     rows, width = X.shape
     affordable = max(_TOTALS_BYTES // max(n_totals * X[0].nbytes, 1), 2)
     lanes = min(torch.get_num_threads(), X.nbytes // _LANE_BYTES, rows // tiles.ROWS, affordable)
-    if not X.flags.c_contiguous:  # the gaps between the rows become columns that are never read
-        X = np.lib.stride_tricks.as_strided(X, (rows, block.stride(0)))
+    if not X.flags.c_contiguous:
+        # The gaps between rows become columns, and the last runs past the end of the memory. The
+        # loops never read them, since they take their width from `coef` and `totals`.
+        X = np.lib.stride_tricks.as_strided(X, (rows, X.strides[0] // X.itemsize))
     totals = np.empty((max(lanes, 1), n_totals, width), X.dtype)
     if lanes > 1:
         _on_threads(X, coef, eta, *response, residual, totals)

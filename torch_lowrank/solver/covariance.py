@@ -205,7 +205,7 @@ def looks_white(samples: Tensor) -> bool:
     (short, long), (m, q) = _lines(samples), samples.shape[1:]
     across = Spectrum(min(m, q)) if m != q else None
     return _is_chance(_gram(short, total), len(short)) and (
-        _spectrum(long, total, True, across).is_white
+        _spectrum(long, total, denoise=True, across=across).is_white
     )
 
 

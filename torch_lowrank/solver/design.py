@@ -1,11 +1,12 @@
 """X as a linear map: its products, its centre and its covariance."""
 
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache, cached_property, partial, reduce
 from importlib import import_module
 from operator import iadd
+from pickle import UnpicklingError
 from types import ModuleType
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch_lowrank.solver import blas
 from torch_lowrank.solver.arrays import Array, library_of, like, to_aligned_tensor, to_tensor
 from torch_lowrank.solver.covariance import Covariance, looks_white, weighted_median
-from torch_lowrank.solver.reader import Reader, Samples
+from torch_lowrank.solver.reader import FEWEST_ROWS, Reader, Samples
 from torch_lowrank.solver.residual import Residual
 
 _SPARE_BYTES = {"cpu": 48 * 2**20, "cuda": 2**31}
@@ -38,6 +39,7 @@ class Design:
         self._weights = torch.ones(len(X), dtype=torch.float64)
         self._origin = torch.zeros(self.n_entries, dtype=torch.float64, device=device)
         self._mean: Tensor | None = None  # what is left of the mean: subtracted from the products
+        self._is_centred = False
         self._products: ModuleType = blas
 
     def prepare(self, weights: Tensor, *, centre: bool) -> None:
@@ -46,10 +48,16 @@ class Design:
         self._reader.move_to_device()
         if centre:
             self.remove_large_offset()
-        self._reader.settle()
-        if self.device.type == "cpu" and self._reader.most_rows >= 8:
-            self._products = _fastest_on_cpu()
+        elif not self.covariance.is_white:
+            # The level goes back in through the products, where all samples round it alike.
+            self.remove_large_offset()
+            if self._reader.shift is not None:
+                self._mean, self._origin = -self._reader.shift.flatten(), 0 * self._origin
+        self._reader.freeze()
+        if self.device.type == "cpu" and self._reader.most_rows >= FEWEST_ROWS:
+            self._products = _fastest_on_cpu(self.dtype, torch.get_num_threads() > 1)
         if centre:
+            self._is_centred = True
             shares = (weights / weights.sum()).to(self.device, self.dtype)
             self._mean = self.adjoint(shares).flatten()
             self._origin += self._mean
@@ -103,8 +111,7 @@ class Design:
             blocks = self._one_pass(twice=columns.shape[0] <= _FEW_COLUMNS)
         etas, residuals, total = [], [], None
         for rows, block in blocks:
-            local = residual if rows == slice(None) else residual.of(rows)
-            eta, weights, part = sweep(block, columns, base[..., rows], local)
+            eta, weights, part = sweep(block, columns, base[..., rows], residual.of(rows))
             total = part if total is None else iadd(total, part)
             etas.append(like(coef, eta))
             residuals.append(like(coef, weights))
@@ -138,8 +145,10 @@ class Design:
             )
         shares = shares * (sizes <= _WILD * typical)
         shares /= shares.sum()
-        if self._mean is not None:
+        if self._is_centred:
             rows -= torch.tensordot(shares, rows, 1)
+        elif self._mean is not None:
+            rows -= self._mean.view(self.shape)
         return rows.mul_(shares.sqrt()[:, None, None])
 
     def _subsample(self, n_rows: int) -> tuple[Tensor, Tensor]:
@@ -169,12 +178,20 @@ class Design:
 
 
 @cache
-def _fastest_on_cpu() -> ModuleType:
+def _fastest_on_cpu(dtype: torch.dtype, threaded: bool) -> ModuleType:
     """Numba's loops on Linux. Elsewhere it may bring a second OpenMP, which can crash torch."""
-    if sys.platform == "linux":
-        with suppress(ImportError):  # as when NumPy is newer than Numba allows
-            return import_module("torch_lowrank.solver.compiled")
-    return blas
+    try:
+        if sys.platform != "linux" or import_module("numba").config.DISABLE_JIT:
+            return blas
+        compiled = import_module("torch_lowrank.solver.compiled")
+        compiled.load(dtype, threaded=threaded)
+    except ImportError:  # as when NumPy is newer than Numba allows
+        return blas
+    except (OSError, EOFError, UnpicklingError) as error:
+        remedy = "set NUMBA_CACHE_DIR to an empty folder"
+        warnings.warn(f"fits are slower, as Numba's cache failed ({error}): {remedy}", stacklevel=1)
+        return blas
+    return compiled
 
 
 def _in_two_reads(

@@ -26,7 +26,7 @@ class Metric:
             data = loss.mean(1) * covariance.variance
             in_coef = np.maximum(in_coef - laplacian, 0) + np.minimum(1e-3 * laplacian, data)
             # Only cosines show that a constant costs nothing, however stiff the rest is.
-            is_stiff = (laplacian > _STIFF * data).all()
+            is_stiff = (laplacian > _STIFF * data).any()
             kronecker = kronecker.in_cosines if is_stiff else kronecker.with_bases
             laplacian = laplacian / 4  # its mean eigenvalue
         curvature = Curvature(loss, in_coef, laplacian, objective.nuclear, reach, objective.rank)

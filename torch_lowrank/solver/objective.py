@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,13 @@ from torch_lowrank.solver.arrays import Array, add_scaled, like, sum_by_fit, to_
 from torch_lowrank.solver.batch import Estimate, Fits, PerFit, Problem
 from torch_lowrank.solver.residual import Residual
 from torch_lowrank.solver.smoothing import GammaNorm, SmoothedNorm
+
+
+class Known(NamedTuple):
+    """What need not be computed again at a point."""
+
+    eta: Tensor
+    gradient: Tensor | None = None  # of the loss, in C
 
 
 @dataclass
@@ -78,17 +86,17 @@ class Objective(PerFit):
         return Residual(self.loss, self.fits.y, self.fits.weights)
 
     def loss_terms(
-        self, coef: Array, offset: Array, eta: Tensor | None = None, gradient: Tensor | None = None
+        self, coef: Array, offset: Array, known: Known | None = None
     ) -> tuple[Array, Terms]:
-        """η and the loss's terms, from one pass over X unless η and the gradient in C are given."""
+        """η and the loss's terms, from at most one pass over X."""
         design, covariates = self.problem.design, self.problem.covariates
-        if eta is None:
-            found = design.sweep(coef, covariates.apply(offset), self.residual)
+        if known is None:
+            eta, residual, gradient = design.sweep(coef, covariates.apply(offset), self.residual)
         else:
-            residual = self.residual.at(eta)
-            gradient = design.adjoint(residual) if gradient is None else gradient
-            found = like(coef, eta), like(coef, residual), like(coef, gradient)
-        return found[0], Terms(self.mean_loss(found[0]), found[2], covariates.adjoint(found[1]))
+            residual = self.residual.at(known.eta)
+            gradient = design.adjoint(residual) if known.gradient is None else known.gradient
+            eta, residual, gradient = (like(coef, part) for part in (known.eta, residual, gradient))
+        return eta, Terms(self.mean_loss(eta), gradient, covariates.adjoint(residual))
 
     def penalise(self, coef: Array, offset: Array, loss: Terms) -> tuple[Terms, NDArray]:
         """The terms of the smoothed objective, and the value (B,) of the true one."""
@@ -109,7 +117,7 @@ class Objective(PerFit):
 
     def penalty_curvatures(self) -> tuple[NDArray, NDArray]:
         """Typical eigenvalues (B,) of the penalties' Hessians, in C and in the offset."""
-        in_coef = self.alpha * sum(weight * term.curvature for weight, term in self.smooth)
+        in_coef = self.alpha * sum(weight * float(term.curvature) for weight, term in self.smooth)
         in_offset = np.zeros_like(in_coef)
         for norm in self.norms:
             total = in_offset if norm.on_gamma else in_coef
@@ -120,7 +128,7 @@ class Objective(PerFit):
         """The part (B,) of the curvature in C that comes from differences, if any does."""
         parts = [norm.curvature() for norm in self.norms if norm.norm.on_differences]
         parts += [
-            weight * term.curvature * self.alpha
+            weight * float(term.curvature) * self.alpha
             for weight, term in self.smooth
             if term.on_differences
         ]

@@ -1,11 +1,9 @@
 """The default solver: preconditioned L-BFGS on a batch of fits, one pass over X an iteration."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from torch_lowrank.optim.rules import sufficient_decrease
 from torch_lowrank.solver.arrays import (
@@ -21,7 +19,7 @@ from torch_lowrank.solver.batch import Estimate, PerFit, Solution, join
 from torch_lowrank.solver.charts import Chart, Factors
 from torch_lowrank.solver.memory import Memory
 from torch_lowrank.solver.metric import Metric
-from torch_lowrank.solver.objective import Objective, Terms
+from torch_lowrank.solver.objective import Known, Objective, Terms
 from torch_lowrank.solver.progress import Progress
 
 
@@ -42,16 +40,13 @@ def minimise(
     objective: Objective,
     chart: Chart,
     point: Array,
-    known: Sequence[Tensor | None],
+    known: Known | None,
     null_loss: NDArray,
     tol: float,
     max_iter: int,
 ) -> Solution:
-    """Run each fit from its `point` until it converges, when it leaves the batch.
-
-    `known` holds what `Objective.loss_terms` need not compute at `point`.
-    """
-    current, memory = _evaluate(objective, chart, point, *known), Memory.empty(point)
+    """Run each fit from its `point` until it converges, when it leaves the batch."""
+    current, memory = _evaluate(objective, chart, point, known), Memory.empty(point)
     progress = Progress.begin(objective, current.true_value, null_loss, tol)
     is_curved = has_curved_valleys(objective, chart)
     gain, metric = abs(current.value), None
@@ -141,9 +136,11 @@ def _solution(
     return progress.solution(estimate, objective.floor, converged)
 
 
-def _evaluate(objective: Objective, chart: Chart, point: Array, *known: Tensor | None) -> Iterate:
+def _evaluate(
+    objective: Objective, chart: Chart, point: Array, known: Known | None = None
+) -> Iterate:
     coef = chart.coef(point)
-    eta, loss = objective.loss_terms(coef, chart.offset(point), *known)
+    eta, loss = objective.loss_terms(coef, chart.offset(point), known)
     return _complete(objective, chart, point, coef, eta, loss)
 
 

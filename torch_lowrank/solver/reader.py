@@ -12,6 +12,9 @@ Samples = NDArray | Tensor
 
 _CACHED_BYTES = 2**23  # a block that is still in the CPU's cache when it is read again
 _BUFFER_BYTES = {"cpu": 2**25, "cuda": 2**30}
+_BUFFERS_IN_PLACE = 8  # a block that needs no buffer has only to be short enough to interrupt
+# Each block adds up sums of the size of a sample, which is dear unless it has many rows.
+FEWEST_ROWS, _AMPLE_ROWS = 8, 128
 
 
 class Reader:
@@ -42,7 +45,7 @@ class Reader:
             if self._source.nbytes < 0.6 * free:
                 self._source = self._source.to(self._device)
 
-    def settle(self) -> None:
+    def freeze(self) -> None:
         """Fix the `shift`. An X that fits in the buffer is then converted only once."""
         if self._n_samples <= self.buffer_rows:
             self._source = self._read(slice(None))
@@ -54,12 +57,12 @@ class Reader:
         """The rows of each block, and its samples (rows, m·q), to be read once or `twice`."""
         size = self.buffer_rows
         cached = min(self._rows_in(_CACHED_BYTES), size) if self._device.type == "cpu" else size
-        if twice and self._n_samples > size and cached >= 8:
+        if twice and self._n_samples > size and cached >= FEWEST_ROWS:
             size = cached
         elif self._whole is not None:
-            size = max(8 * size, 128)  # in place, a block need only be short enough to interrupt
+            size = max(_BUFFERS_IN_PLACE * size, _AMPLE_ROWS)
         else:
-            size = min(size, max(cached, 128))
+            size = min(size, max(cached, _AMPLE_ROWS))
         if self._whole is not None and self._n_samples <= size:
             yield slice(None), self._whole
             return

@@ -19,4 +19,6 @@ class Residual(NamedTuple):
 
     def of(self, rows: slice) -> "Residual":
         """The same for some of the samples."""
+        if rows == slice(None):
+            return self
         return Residual(self.loss, self.y[..., rows], self.weights[..., rows])

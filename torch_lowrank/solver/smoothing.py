@@ -64,7 +64,7 @@ class SmoothedNorm(PerFit):
         width that is of any use.
         """
         self.dual = torch.zeros_like(self.norm.transform(point)) if dual is None else dual
-        matched = 0.5 * self.strength * self.norm.curvature / curvature
+        matched = 0.5 * self.strength * float(self.norm.curvature) / curvature
         useful = 10 * abs(null_loss) / (self.strength * max(self.dual[0].numel(), 1))
         self.width = np.maximum(np.fmin(matched, useful), 1e-30)
 
@@ -77,7 +77,7 @@ class SmoothedNorm(PerFit):
         return self.strength * smoothed, self.strength * exact, self.norm.adjoint(best, point)
 
     def curvature(self) -> NDArray:
-        return self.strength * self.norm.curvature / self.width
+        return self.strength * float(self.norm.curvature) / self.width
 
     def advance(self, point: Tensor, gained: NDArray, allowance: NDArray) -> None:
         """Update the multipliers, after a round in which the solver `gained` (B,).

@@ -12,7 +12,7 @@ from torch_lowrank.solver.arrays import Array, cheapest, solving
 from torch_lowrank.solver.batch import Estimate, Fits, Problem, Solution, join
 from torch_lowrank.solver.charts import Dense, Factors
 from torch_lowrank.solver.design import Design
-from torch_lowrank.solver.objective import Objective
+from torch_lowrank.solver.objective import Known, Objective
 from torch_lowrank.solver.quasi_newton import has_curved_valleys, minimise
 from torch_lowrank.solver.start import cold_factors, warm_factors
 from torch_lowrank.solver.steepest import descend
@@ -84,13 +84,13 @@ class Solver:
         null_loss = objective.mean_loss(constant.eta)
         origin = _no_worse(objective, start, constant) if start else _null(problem, fits, constant)
         objective.begin(origin, null_loss)
-        known: list[Tensor | None] = []
+        known = None
         if not isinstance(chart, Factors):
-            coordinates, known = origin.coef.flatten(2), [origin.eta]
+            coordinates, known = origin.coef.flatten(2), Known(origin.eta)
         elif start:
             coordinates = warm_factors(objective, chart, origin)
         else:
-            coordinates, *known = cold_factors(objective, chart, origin)
+            coordinates, known = cold_factors(objective, chart, origin)
         point = torch.cat([coordinates, origin.offset], -1)
         if self.method == "steepest":
             coef = chart.coef(point)
@@ -99,7 +99,8 @@ class Solver:
             objective, chart, cheapest(point), known, null_loss, self.tol, self.max_iter
         )
         # The step that revives a warm start can overshoot beyond repair.
-        is_lost = ~(result.history[:, -1] - objective.floor <= 2 * abs(null_loss))
+        first, last = result.history[:, [0, -1]].T - objective.floor
+        is_lost = ~((first <= 2 * abs(null_loss)) | (last <= null_loss))
         if not (start and is_lost.any()):
             return result
         lost, kept = np.flatnonzero(is_lost), np.flatnonzero(~is_lost)

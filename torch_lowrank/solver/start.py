@@ -10,20 +10,15 @@ from torch_lowrank.losses import Squared
 from torch_lowrank.solver.arrays import like, to_host
 from torch_lowrank.solver.batch import Estimate
 from torch_lowrank.solver.charts import Factors
-from torch_lowrank.solver.objective import Objective
+from torch_lowrank.solver.objective import Known, Objective
 from torch_lowrank.solver.residual import Residual
 
 # A warm start steps only far enough to revive the components that have died.
 _WARM_LENGTH = 0.1
 
 
-def cold_factors(
-    objective: Objective, chart: Factors, null: Estimate
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The spectral start (B, K, size), scaled by a Newton step from the model with C = 0.
-
-    Also returns η there, and the loss's gradient in C if these two passes tell it.
-    """
+def cold_factors(objective: Objective, chart: Factors, null: Estimate) -> tuple[Tensor, Known]:
+    """The spectral start (B, K, size), scaled by a Newton step from the model with C = 0."""
     fits, design = objective.fits, objective.problem.design
     residual = objective.residual.at(null.eta)
     gradient = design.adjoint(residual)
@@ -47,13 +42,13 @@ def cold_factors(
         if better.all():
             break
         length[~better] /= 2
-    known = None if bending is None else gradient.addcmul_(scale[..., None], bending)
-    return factors * scale.sqrt(), eta, known
+    there = None if bending is None else gradient.addcmul_(scale[..., None], bending)
+    return factors * scale.sqrt(), Known(eta, there)
 
 
 def warm_factors(objective: Objective, chart: Factors, start: Estimate) -> Tensor:
     """Factors (B, K, size) near `start`, which may be of any rank."""
-    _, loss = objective.loss_terms(start.coef, start.offset, start.eta)
+    _, loss = objective.loss_terms(start.coef, start.offset, Known(start.eta))
     terms, _ = objective.penalise(start.coef, start.offset, loss)
     return _step_and_cut(objective, chart, start, _WARM_LENGTH * terms.coef_gradient, start.coef)
 
