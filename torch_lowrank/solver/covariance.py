@@ -6,10 +6,11 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.fft import idct
+import torch.nn.functional as F
+from scipy.fft import idct, next_fast_len
 from torch import Tensor
 
-from torch_lowrank.solver.arrays import Array, library_of, like
+from torch_lowrank.solver.arrays import Array, like, to_tensor
 
 _LONG_SIDE = 256  # beyond it, a full eigendecomposition costs more than it saves
 _SPIKES = 40
@@ -83,12 +84,15 @@ class LongCosines(Spectrum):
     """A long, uncorrelated side in the Laplacian's eigenbasis, reached by an FFT of its mirror."""
 
     def function(self, of: Callable[..., Array], model: Array) -> Callable[[Array], Array]:
-        xp, roughness = library_of(model), 2 - 2 * np.cos(np.linspace(0, np.pi, self.size + 1))
-        gains = of(1.0, like(model, roughness))
+        # A prime length would be ten times as slow. Padding only hangs a few free nodes on the end.
+        length = next_fast_len(self.size, real=True)
+        roughness = 2 - 2 * np.cos(np.linspace(0, np.pi, length + 1))
+        gains = to_tensor(of(1.0, like(model, roughness)))
 
         def filtered(rows: Array) -> Array:
-            mirrored = xp.concat([rows, xp.flip(rows, (-1,))], axis=-1)
-            return xp.fft.irfft(xp.fft.rfft(mirrored) * gains)[..., : self.size]
+            padded = F.pad(to_tensor(rows), (0, length - self.size))
+            spectrum = torch.fft.rfft(torch.cat([padded, padded.flip(-1)], -1))
+            return like(rows, torch.fft.irfft(spectrum * gains)[..., : self.size])
 
         return filtered
 
