@@ -154,8 +154,9 @@ class Design:
     def _subsample(self, n_rows: int) -> tuple[Tensor, Tensor]:
         """A copy of samples evenly spaced in cumulative weight, and their shares of it."""
         n_rows = min(n_rows, max(self._reader.buffer_rows // 2, 4))
-        if self.n_samples <= n_rows:
-            index, counts = torch.arange(self.n_samples), self._weights
+        if self._weights.count_nonzero().item() <= n_rows:
+            index = self._weights.nonzero()[:, 0]
+            counts = self._weights[index]
         else:
             cumulative = self._weights.cumsum(0)
             marks = (torch.arange(n_rows, dtype=torch.float64) + 0.5) * (cumulative[-1] / n_rows)
