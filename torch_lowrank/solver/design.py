@@ -154,7 +154,9 @@ class Design:
     def _subsample(self, n_rows: int) -> tuple[Tensor, Tensor]:
         """A copy of samples evenly spaced in cumulative weight, and their shares of it."""
         n_rows = min(n_rows, max(self._reader.buffer_rows // 2, 4))
-        if self._weights.count_nonzero().item() <= n_rows:
+        if self.n_samples <= n_rows:
+            index, counts = torch.arange(self.n_samples), self._weights
+        elif self._weights.count_nonzero().item() <= n_rows:  # as if the others had been dropped
             index = self._weights.nonzero()[:, 0]
             counts = self._weights[index]
         else:
