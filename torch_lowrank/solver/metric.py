@@ -48,12 +48,12 @@ class Metric:
 
     def __call__(self, stack: Array) -> Array:
         """(B, K, s, D) -> the same."""
-        pieces, size = self._on_coef(stack), self._chart.size
+        pieces = self._on_coef(stack)
         if self._spikes is not None:
-            scores = stack[..., :size] @ self._solved.mT
+            scores = stack[..., : self._chart.size] @ self._solved.mT
             pieces = [self._xp.concat(pieces, axis=-1) - self._step_with(scores)]
         if self._on_offset is not None:
-            pieces.append(stack[..., size:] @ self._on_offset)
+            pieces.append(self._chart.offset(stack) @ self._on_offset)
         return self._xp.concat(pieces, axis=-1)
 
     def bend(self, step: Array) -> Array:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from torch_lowrank.penalties import Norm
@@ -82,7 +83,10 @@ class Solver:
             )
         constant = _constant_model(problem, fits)
         null_loss = objective.mean_loss(constant.eta)
-        origin = _no_worse(objective, start, constant) if start else _null(problem, fits, constant)
+        if start:
+            origin = _no_worse(objective, start, constant, null_loss)
+        else:
+            origin = _null(problem, fits, constant)
         objective.begin(origin, null_loss)
         known = None
         if not isinstance(chart, Factors):
@@ -125,9 +129,11 @@ def _null(problem: Problem, fits: Fits, constant: Estimate) -> Estimate:
     return Estimate(constant.coef, best.estimate.offset, best.estimate.eta)
 
 
-def _no_worse(objective: Objective, start: Estimate, constant: Estimate) -> Estimate:
+def _no_worse(
+    objective: Objective, start: Estimate, constant: Estimate, null_loss: NDArray
+) -> Estimate:
     """`start`, with the `constant` model for the fits where that is the better beginning."""
-    worse = ~(objective.true_value(start) <= objective.mean_loss(constant.eta))
+    worse = ~(objective.true_value(start) <= null_loss)
     if not worse.any():
         return start
     index, start = np.flatnonzero(worse), replace(start, support=None).map(torch.clone)
