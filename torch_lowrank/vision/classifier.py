@@ -59,6 +59,7 @@ class ImageClassifier(nn.Module):
         self.classes = [str(name) for name in classes]
         self.covariates = tuple(covariates)
         self.image_size = net.backbone.image_size
+        self.resize = "bicubic"
         self.history: list[dict[str, float]] = []
         self.register_buffer("mean", net.head.mean.new_tensor(mean).view(3, 1, 1))
         self.register_buffer("std", net.head.mean.new_tensor(std).view(3, 1, 1))
@@ -123,7 +124,7 @@ class ImageClassifier(nn.Module):
         if not isinstance(images, ImageSet):
             images = read_images(images, covariates=self.covariates, labelled=False)
         self.check_covariates(images)
-        dataset = images.dataset(self.image_size, classes=classes)
+        dataset = images.dataset(self.image_size, classes=classes, resize=self.resize)
         loader = make_loader(dataset, self.mean.device, batch_size, workers)
         for pixels, *rest in tqdm(loader, "reading", delay=1, leave=False, disable=not progress):
             yield [self.normalize(pixels), *(column.to(self.mean.device) for column in rest)]
@@ -142,7 +143,7 @@ class ImageClassifier(nn.Module):
         """Write a folder that `torch_lowrank.load` opens without the network or a download."""
         state = self.settings() | {
             "architecture": self._architecture(),
-            "resize": "bicubic, to a square",
+            "resize": self.resize,
             "history": self.history,
             "weights": dict(self.state_dict()),
         }
@@ -165,7 +166,7 @@ class ImageClassifier(nn.Module):
             )
         model = cls(net, state["classes"], covariates=state["covariates"])
         model.load_state_dict(state["weights"])
-        model.history = state["history"]
+        model.history, model.resize = state["history"], state["resize"]
         return model.eval()
 
     def _architecture(self) -> str | None:

@@ -19,10 +19,10 @@ from torchvision.transforms import v2
 from tqdm.auto import tqdm
 
 from torch_lowrank.io import Samples
+from torch_lowrank.vision.resizing import RESIZES
 
 MAX_PIXELS = 80_000_000
 _MATRIX_BYTES = 2**29
-_GAP = 3  # large images are first cut cheaply to this multiple of the size, with no visible loss
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "PPM")
 _LUMINANCE = torch.tensor([0.299, 0.587, 0.114])
 
@@ -54,18 +54,14 @@ def _opened(path: str | Path) -> Iterator[Image.Image]:
         raise ValueError(f"{path} is not a readable image: {error}") from error
 
 
-def read_image(path: str | Path, size: int) -> Tensor:
+def read_image(path: str | Path, size: int, resize: str = "bicubic") -> Tensor:
     """An upright RGB image (3, size, size) in float32, with 8 or 16 bits scaled to [0, 1]."""
     with _opened(path) as image:
-        image.draft(None, (_GAP * size, _GAP * size))
         ImageOps.exif_transpose(image, in_place=True)
         white = {"I": 65535, "F": 1}.get(image.mode[0], 255)
         # PIL's own conversion to RGB would clip deep grey images to white.
-        image = (
-            image.convert("RGB") if white == 255 else Image.fromarray(np.array(image, np.float32))
-        )
-        image = image.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=_GAP)
-        pixels = np.atleast_3d(np.asarray(image))
+        pixels = np.atleast_3d(np.asarray(image.convert("RGB") if white == 255 else image))
+        pixels = RESIZES[resize](pixels, size)
         if white == 1 and not np.isfinite(pixels).all():
             raise ValueError("it holds NaN or infinity")
     return torch.from_numpy(pixels / np.float32(white)).permute(2, 0, 1).expand(3, -1, -1)
@@ -136,11 +132,12 @@ class ImageSet:
         *,
         classes: Sequence[str] | None = None,
         augment: Callable[[Tensor], Tensor] | None = None,
+        resize: str = "bicubic",
     ) -> "ImageDataset":
         """Items (image, [z], [target]) for a DataLoader; with targets if `classes` is given."""
         z = [] if self.z is None else [torch.tensor(self.z, dtype=torch.float32)]
         targets = [] if classes is None else [torch.from_numpy(self.targets(classes))]
-        return ImageDataset(self, size, [*z, *targets], augment)
+        return ImageDataset(self, size, [*z, *targets], augment, resize)
 
     def samples(self, size: int = 32) -> Samples:
         """The images as grey matrices X (n, size, size), with y, z and groups, for the estimators.
@@ -177,10 +174,11 @@ class ImageDataset(Dataset):
     size: int
     columns: list[Tensor]
     augment: Callable[[Tensor], Tensor] | None
+    resize: str
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, row: int) -> tuple[Tensor, ...]:
-        image = read_image(self.images.root / self.images.files[row], self.size)
+        image = read_image(self.images.root / self.images.files[row], self.size, self.resize)
         return self.augment(image) if self.augment else image, *(c[row] for c in self.columns)
