@@ -21,17 +21,18 @@ def save(model: Any, path: str | Path, *, overwrite: bool = False) -> None:
 def load(path: str | Path, *, cnn: nn.Module | None = None) -> Any:
     """Open a saved estimator or `ImageClassifier`, on the CPU. No code in the files is run.
 
-    `cnn` is needed only for a backbone that is not a stock model of timm or torchvision.
+    `cnn` is needed only for a backbone or network that is not a stock model of timm or torchvision.
     """
     return restore(read_model(path), cnn)
 
 
 def restore(saved: SavedModel, cnn: nn.Module | None = None) -> Any:
     # Each kind brings its own heavy imports, and images an optional extra.
-    if saved.kind == "ImageClassifier":
-        from torch_lowrank.vision import ImageClassifier
+    if saved.kind in ("ImageClassifier", "checkpoint"):
+        from torch_lowrank.vision.storage import restore_checkpoint, restore_classifier
 
-        return ImageClassifier.restore(saved.state, cnn)
+        opener = restore_checkpoint if saved.kind == "checkpoint" else restore_classifier
+        return opener(saved.state, cnn)
     from torch_lowrank.estimators.saving import restore_estimator
 
     return restore_estimator(saved)

@@ -15,6 +15,7 @@ from torch_lowrank import vision
 from torch_lowrank.cli import commands, main
 from torch_lowrank.cli.fitting import _holds_classes
 from torch_lowrank.cli.selection import Selection
+from torch_lowrank.estimators.saving import save_estimator
 from torch_lowrank.io import Samples
 
 rng = np.random.default_rng(0)
@@ -43,7 +44,8 @@ def folder(tmp_path):
     for name, level in ("=dark", 60), ("light", 180):
         (tmp_path / "cells" / name).mkdir(parents=True)
         for i in range(15):
-            pixels = np.random.default_rng(i).normal(level, 15, (20, 20)).astype(np.uint8)
+            cell = np.pad(np.full((10, 10), level), 5, constant_values=120)
+            pixels = np.random.default_rng(i).normal(cell, 10).astype(np.uint8)
             Image.fromarray(pixels).save(tmp_path / "cells" / name / f"{i}.png")
             rows.append(f"{name}\\{i}.png;s{i};{i},5")
     (tmp_path / "cells.csv").write_text("\n".join(rows))
@@ -122,16 +124,60 @@ def test_classes_from_matlab_and_from_a_mapped_file(run):
     ],
 )
 def test_image_folders(run, folder, tmp_path, command):
-    report = run(f"{command} --manifest cells.csv --group slide --covariate size")
+    report = run(f"{command} --manifest cells.csv --covariate size")
     assert "error 0" in report
     assert "group" in report
     assert not (tmp_path / "model" / "checkpoint").exists()
     assert "give a manifest with size" in run("predict model cells --out a.csv", 1)
     run("predict model cells --manifest cells.csv --out a.csv")
     table = pd.read_csv("a.csv")
-    assert list(table) == ["file", "prediction", "probability_=dark", "probability_light"]
+    columns = ["file", "prediction", "probability_=dark", "probability_light"]
+    assert list(table) == columns + ["unfamiliar"] * command.startswith("finetune")
     assert table["file"][0] == "'=dark/0.png"
     assert table["prediction"].tolist() == 15 * ["'=dark"] + 15 * ["light"]
+
+    for file in tmp_path.glob("cells/*/*.png"):  # another camera: 12 bits in 16
+        Image.fromarray(np.uint16(Image.open(file)) * 11).save(file)
+    run("predict model cells --manifest cells.csv --out b.csv")
+    pd.testing.assert_frame_equal(pd.read_csv("b.csv"), table, atol=1e-3)
+
+
+TUNE = "--backbone test_resnet --weights w.safetensors --image-size 16 --epochs 1"
+
+
+def test_a_review_of_a_stated_split_and_going_on_from_it(run, folder, tmp_path):
+    (tmp_path / "split").mkdir()
+    (tmp_path / "cells").rename(tmp_path / "split" / "train")
+    for name, other in ("light", "light"), ("=dark", "light"):
+        (tmp_path / "split/test" / name).mkdir(parents=True)
+        (tmp_path / "split/train" / other / f"{len(name) + (name == other)}.png").rename(
+            tmp_path / "split/test" / name / "a.png"
+        )
+    assert "Test error 0.5 on 2 samples" in run(f"fit split {QUICK} --image-size 4")
+    assert "split by its own folders" in run(f"finetune split --out first {TUNE}")
+    table = pd.read_csv("first/test_predictions.csv")
+    assert table["file"].tolist() == ["test/=dark/a.png", "test/light/a.png"]
+    assert table["correct"].tolist() == [False, True]
+    assert (tmp_path / "first/mistakes.png").exists()
+
+    (tmp_path / "new/stripes").mkdir(parents=True)
+    for i in range(15):
+        pixels = np.random.default_rng(i).normal(70 + 100 * (np.arange(20) // 5 % 2), 10, (20, 20))
+        Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / f"new/stripes/{i}.png")
+    run("predict first new --out a.csv")
+    assert pd.read_csv("a.csv")["unfamiliar"].all()
+    assert "error 0.000" in run("finetune new --from first --out second")
+    assert torch_lowrank.load("second").classes == ["=dark", "light", "stripes"]
+    assert "--from needs" in run("finetune new --from model --out third", 1)
+
+
+def test_an_estimator_of_format_1_still_sees_brightness(run, folder):
+    samples = vision.read_images("cells").samples(4, keep_brightness=True)
+    model = torch_lowrank.LowRankClassifier().fit(samples.X, samples.y)
+    save_estimator(model, "model", inputs={"covariates": [], "images": True})
+    run("predict model cells --out a.csv")
+    expected = model.predict_proba(samples.X)[:, 1]
+    np.testing.assert_allclose(pd.read_csv("a.csv")["probability_light"], expected, rtol=1e-5)
 
 
 def test_ctrl_c_leaves_a_run_that_resumes(run, folder, monkeypatch):
@@ -143,7 +189,7 @@ def test_ctrl_c_leaves_a_run_that_resumes(run, folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(vision.training.RiemannianAdamW, "step", interrupt)
         assert "again to resume" in run(command, 130)
-    monkeypatch.setattr(vision.LowRankNet, "init_head", None)  # must not be fitted again
+    monkeypatch.setattr(vision.LowRankHead, "fit", None)  # must not be fitted again
     run(command)
     assert len(torch_lowrank.load("model").history) == 2
 

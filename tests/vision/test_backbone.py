@@ -5,6 +5,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+import transformers
 from torch import nn
 from torchvision import models
 
@@ -115,3 +116,85 @@ def test_weights_from_a_local_file(tmp_path, tiny_cnn):
         load_cnn("test_resnet", pretrained=tmp_path / "whole.pth")
     with pytest.raises(ValueError, match="not a model of timm"):
         load_cnn("resnet19")
+
+
+class Patches(nn.Module):
+    """Returns tokens, and branches on its input, which no tracer can follow."""
+
+    def __init__(self, classes=0):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 4, 4, 4), nn.Conv2d(4, 6, 2, 2)
+        self.spare, self.classifier = nn.Linear(2, 2), nn.Linear(6, classes) if classes else None
+
+    def forward(self, images):
+        if images.isnan().any():
+            raise ValueError("NaN")
+        tokens = self.second(self.first(images)).tanh().flatten(2).mT
+        return self.classifier(tokens.mean(1)) if self.classifier else tokens
+
+
+def test_a_module_that_returns_features_is_used_whole():
+    images, tokens = torch.randn(2, 3, 32, 32), Patches()
+    maps = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.Conv2d(4, 5, 4, 4))
+    expected = tokens(images).mT.unflatten(2, (4, 4))
+    torch.testing.assert_close(Backbone(tokens, image_size=32)(images), expected)
+    torch.testing.assert_close(Backbone(maps, image_size=32)(images), maps(images))
+
+
+def test_a_module_that_cannot_be_traced_is_still_cut():
+    cnn, images = Patches(classes=2), torch.randn(2, 3, 32, 32)
+    backbone = pickle.loads(pickle.dumps(Backbone(cnn, stage=1, image_size=32)))
+    torch.testing.assert_close(backbone(images), cnn.first(images))
+    trained = [name for name, p in backbone.named_parameters() if p.requires_grad]
+    assert trained == ["body.first.weight", "body.first.bias"]
+    assert cnn(images).shape == (2, 2)
+
+
+TINY = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "image_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "stage"),
+    [
+        ("Dinov2Model", TINY | {"patch_size": 8}, None),
+        ("Dinov2Model", TINY | {"patch_size": 8}, 2),
+        ("Dinov2WithRegistersModel", TINY | {"patch_size": 8}, None),
+        ("ViTForImageClassification", TINY | {"patch_size": 8, "intermediate_size": 8}, 3),
+        ("ResNetModel", {"embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4}, 2),
+    ],
+)
+def test_hugging_face_models_give_their_own_hidden_states(kind, options, stage):
+    build = getattr(transformers, kind)
+    cnn, images = build(build.config_class(**options)).eval(), torch.randn(2, 3, 32, 32)
+    output = cnn(images, output_hidden_states=True)
+    expected = output.hidden_states[stage] if stage else output.last_hidden_state
+    if expected.ndim == 3:
+        expected = expected[:, -16:].mT.unflatten(2, (4, 4))
+    net = LowRankNet(cnn, 2, stage=stage, image_size=32).eval()
+    torch.testing.assert_close(net.backbone(images), expected)
+    net.train()(images).sum().backward()
+    assert all(p.grad is not None for p in net.parameters() if p.requires_grad)
+    assert Backbone(cnn, image_size=32, in_channels=5)(torch.randn(1, 5, 32, 32)).shape[2:] == (
+        4,
+        4,
+    )
+
+
+@pytest.mark.parametrize("count", [1, 2, 4, 8])
+def test_every_channel_reaches_a_widened_stem(tiny_cnn, count):
+    grey = torch.randn(2, 1, 32, 32)
+    images = grey.repeat(1, count, 1, 1).requires_grad_()
+    features = Backbone(tiny_cnn, image_size=32, in_channels=count).eval()(images)
+    expected = Backbone(tiny_cnn, image_size=32).eval()(grey.repeat(1, 3, 1, 1))
+    torch.testing.assert_close(features, expected, rtol=1e-4, atol=1e-4)
+    features.square().sum().backward()
+    assert images.grad.abs().sum((0, 2, 3)).min() > 0
+
+
+def test_local_vit_weights_serve_another_image_size(tmp_path):
+    state = load_cnn("test_vit", pretrained=False, image_size=64).state_dict()
+    state["pos_embed"][:, 1:] = 0.5
+    torch.save(state, tmp_path / "vit.pt")
+    loaded = load_cnn("test_vit", pretrained=tmp_path / "vit.pt", image_size=96).state_dict()
+    torch.testing.assert_close(loaded.pop("pos_embed")[:, 1:], torch.full((1, 36, 64), 0.5))
+    torch.testing.assert_close(loaded, {key: state[key] for key in loaded})

@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy.stats import binomtest
@@ -61,3 +64,40 @@ def test_figures_show_the_counts_and_the_exact_maps(model, parts):
     maps = model.contributions(test)[0]
     evidence = maps[model.predict_proba(test)[0].argmax()] - maps.mean(0)
     np.testing.assert_allclose(figure.axes[2].images[1].get_array(), evidence, atol=1e-4)
+
+
+@pytest.mark.parametrize("groups", [5, 100])
+def test_fewer_errors_never_give_a_higher_bound(groups):
+    ids = np.arange(977) % groups
+    highs = [proportion(np.arange(977) < errors, ids).high for errors in range(6)]
+    assert highs == sorted(highs)
+
+
+def test_the_review_lists_every_prediction_and_shows_the_worst(model, parts, tmp_path):
+    test = parts[1]
+    labels = test.labels.copy()
+    labels[[0, -1]] = "medium"
+    result = vision.evaluate(model, replace(test, labels=labels))
+    result.to_csv(tmp_path / "a.csv")
+    table = pd.read_csv(tmp_path / "a.csv")
+    assert table["file"].tolist() == test.files.tolist()
+    assert table["prediction"].tolist() == model.predict(test).tolist()
+    assert table["unfamiliar"].tolist() == model.is_unfamiliar(test).tolist()
+    wrong = table[~table["correct"]].sort_values("probability_medium")
+    assert sorted(wrong.index) == [0, len(test) - 1]
+
+    figure = vision.plot_mistakes(model, result)
+    assert [ax.get_title() for ax in figure.axes[:2]] == [f"{f}\nlabel: medium" for f in wrong.file]
+    maps = model.contributions(test)[wrong.index[0]]
+    evidence = maps[model.classes.index(wrong["prediction"].iloc[0])] - maps[1]
+    np.testing.assert_allclose(figure.axes[2].images[1].get_array(), evidence, atol=1e-4)
+    assert vision.plot_mistakes(model, test).get_suptitle().startswith("No mistakes")
+
+
+def test_maps_sum_to_the_averaged_logits_and_turn_with_the_image(model):
+    images, z = torch.rand(2, 3, 32, 32), model.head.z_mean.expand(2, 1)
+    maps = model.contributions(images, z=z)
+    total = torch.tensor(maps.sum((2, 3))) + model.head.layer.bias.detach()
+    torch.testing.assert_close(total, model.logits(images, z=z), rtol=1e-4, atol=1e-4)
+    turned = model.contributions(images.rot90(1, (2, 3)), z=z)
+    np.testing.assert_allclose(turned, np.rot90(maps, 1, (2, 3)), atol=1e-4)

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch import nn
+from torchvision.transforms import v2
 
+import torch_lowrank
 from torch_lowrank import vision
 from torch_lowrank.io import read_model
 from torch_lowrank.vision.finetuning import new_classifier
-from torch_lowrank.vision.images import flip_and_turn
 
 QUICK = {"image_size": 32, "progress": False}
 
@@ -22,7 +24,7 @@ def test_it_learns_and_keeps_the_best_epoch(cells, tiny_cnn, device):
     model = vision.finetune(rest, tiny_cnn, validation=held, epochs=3, device=device, **QUICK)
     assert torch.equal(torch.get_rng_state(), state)
     result = vision.evaluate(model, held)
-    best = min(model.history, key=lambda line: line["validation_loss"])
+    best = model.history[model.history[-1]["kept_epoch"]]
     assert result.error.value == best["validation_error"] == 0
     assert len(model.history) == 4
 
@@ -39,19 +41,21 @@ def test_training_alone_learns_and_a_harmful_epoch_is_dropped(cells, tiny_cnn):
     np.testing.assert_array_equal(model.predict_proba(held), before)
 
 
-def test_an_interrupted_run_resumes_to_the_same_weights(parts, tiny_cnn, tmp_path):
+def test_an_interrupted_run_resumes_to_the_same_weights(parts, tiny_cnn, tmp_path, monkeypatch):
     rest, held = parts
     options = {"validation": held, "epochs": 3, "batch_size": 16, "device": "cpu", **QUICK}
-    calls = iter(range(len(rest) + 20))
+    calls = iter(range(4))
 
-    def interrupting(image):
+    def interrupting(images):
         if next(calls, None) is None:
             raise KeyboardInterrupt
-        return flip_and_turn(image)
+        return vision.augmentation.jitter(images)
 
-    with pytest.raises(KeyboardInterrupt):
-        vision.finetune(rest, tiny_cnn, augment=interrupting, checkpoint=tmp_path / "a", **options)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(vision.training, "jitter", interrupting)
+        vision.finetune(rest, tiny_cnn, checkpoint=tmp_path / "a", **options)
     assert len(read_model(tmp_path / "a").state["history"]) == 2
+    assert (torch_lowrank.load(tmp_path / "a").predict(held) == held.labels).all()
     with pytest.raises(ValueError, match="a run with other head_lr"):
         vision.finetune(rest, tiny_cnn, checkpoint=tmp_path / "a", head_lr=0.5, **options)
     for name in "ab":
@@ -72,6 +76,7 @@ def test_a_last_batch_of_one_trains_and_a_rate_of_zero_freezes(
     for key in "bn1.running_mean", "layer1.0.bn2.weight":
         same = torch.equal(last[f"net.backbone.body.{key}"], tiny_cnn.state_dict()[key])
         assert same == (backbone_lr == 0)
+    assert all(parameter.requires_grad for parameter in model.parameters())
 
 
 @pytest.mark.parametrize(("class_weight", "share"), [(None, 0.2), ("balanced", 0.5)])
@@ -85,16 +90,92 @@ def test_class_weights_set_the_prior(tmp_path, tiny_cnn, class_weight, share):
     assert model.predict_proba(tmp_path)[0, 1] == pytest.approx(share, abs=0.03)
 
 
-def test_dim_sixteen_bit_images_serve_as_well(cells, tiny_cnn, tmp_path):
-    images = vision.read_images(cells)
-    for file in images.files:
-        (tmp_path / file).parent.mkdir(exist_ok=True)
-        Image.fromarray(np.uint16(Image.open(cells / file)) * 16).save(tmp_path / file)
-    seen = [
-        new_classifier(tiny_cnn, part, image_size=32).normalize(part.dataset(32)[0][0][None])
-        for part in (images, vision.read_images(tmp_path))
-    ]
-    torch.testing.assert_close(*seen, rtol=0, atol=1e-4)
+def dimming(factor):
+    return lambda image: factor * image
+
+
+def test_a_checkpoint_serves_only_its_own_run(cells, tiny_cnn, tmp_path):
+    root = shutil.copytree(cells, tmp_path / "cells")
+
+    def run(cnn=tiny_cnn, augment=None):
+        options = {"checkpoint": tmp_path / "run", "augment": augment or dimming(0.5), "epochs": 0}
+        return vision.finetune(root, cnn, **options, **QUICK)
+
+    np.testing.assert_array_equal(run().predict_proba(root), run().predict_proba(root))
+    for augment in True, dimming(0.6), v2.RandomHorizontalFlip():
+        with pytest.raises(ValueError, match="other augmentation"):
+            run(augment=augment)
+    torch.manual_seed(1)
+    with pytest.raises(ValueError, match="other starting weights"):
+        run(vision.load_cnn("test_resnet", pretrained=False))
+    shutil.copy(root / "small/00.png", root / "small/01.png")
+    with pytest.raises(ValueError, match="other images"):
+        run()
+
+
+def test_a_stated_test_part_is_scored_and_never_trained_on(cells, tiny_cnn, tmp_path):
+    for part in "train", "test":
+        shutil.copytree(cells / "large", tmp_path / part / "large")
+        shutil.copytree(cells / "small", tmp_path / part / "small")
+    for file in tmp_path.glob("test/*/1*.png"):
+        file.unlink()
+    model = vision.finetune(tmp_path, tiny_cnn, epochs=0, **QUICK)
+    assert len(model.memories[0].trained) + len(model.memories[0].held) == 40
+    assert vision.evaluate(model, tmp_path).confusion.tolist() == [[10, 0], [0, 10]]
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 8])
+def test_arrays_whose_last_channel_tells_the_class(tiny_cnn, tmp_path, count):
+    def draw(n):
+        labels, images = torch.arange(n) % 2, 1 + 0.1 * torch.randn(n, count, 16, 16)
+        images[:, -1, 4:12, 4:12] += labels[:, None, None]
+        return images, labels
+
+    images, labels = draw(40)
+    vision.finetune(images, tiny_cnn, labels=labels, epochs=1, **QUICK).save(tmp_path)
+    images, labels = draw(30)
+    assert vision.evaluate(torch_lowrank.load(tmp_path), images, labels=labels).error.value == 0
+
+
+def own_network(last):
+    layers = nn.Conv2d(3, 6, 4, 4), nn.BatchNorm2d(6), nn.ReLU()
+    return nn.Sequential(*layers, *last())
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda: [nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(24, 3)],
+        lambda: [nn.Flatten(2), torch_lowrank.LowRankBilinearLayer((6, 16), 3, rank=1)],
+        lambda: [vision.LowRankHead(6, 3, grid=4)],
+    ],
+)
+def test_a_network_of_your_own_trains_saves_and_exports(cells, tmp_path, last):
+    rest, held = vision.read_images(cells).split(0.3)
+    model = vision.ImageClassifier(own_network(last), rest.classes, image_size=16)
+    vision.train(model, rest, held, vision.Recipe(batch_size=8, head_lr=0.05), progress=False)
+    assert vision.evaluate(model, held).error.value == 0
+    assert model.is_unfamiliar(np.random.default_rng(0).random((16, 16))).all()
+    model.save(tmp_path)
+    with pytest.raises(ValueError, match="custom network"):
+        torch_lowrank.load(tmp_path)
+    expected = model.predict_proba(held)
+    loaded = torch_lowrank.load(tmp_path, cnn=own_network(last))
+    np.testing.assert_allclose(loaded.predict_proba(held), expected, atol=1e-6)
+    model.export(tmp_path / "a.pt2")
+    (images,) = torch.utils.data.default_collate(list(held.dataset(16)))
+    got = torch.export.load(tmp_path / "a.pt2").module()(images).detach()
+    np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+def test_a_network_that_cannot_classify_is_explained():
+    with pytest.raises(ValueError, match="must give logits"):
+        vision.ImageClassifier(own_network(list), "ab")
+    flat = own_network(lambda: [nn.Flatten(), nn.Linear(96, 3)])
+    with pytest.raises(ValueError, match="is image_size right"):
+        vision.ImageClassifier(flat, "abc")
+    with pytest.raises(ValueError, match="2 class names"):
+        vision.ImageClassifier(flat, "ab", image_size=16)
 
 
 def test_bad_input_stops_before_training(cells, tmp_path):
@@ -110,6 +191,7 @@ def test_bad_input_stops_before_training(cells, tmp_path):
 
 SCRIPT = """
 import os, sys, torch
+import torch_lowrank
 from torch_lowrank import vision
 seen = []
 def note(image):

@@ -1,12 +1,13 @@
 import shutil
-from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from torch_lowrank.vision import ImageSet, images, read_image, read_images
+from torch_lowrank.vision import ImageSet, pixels, read_image, read_images
 
 GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
 
@@ -55,7 +56,7 @@ def test_mixed_sizes_as_grey_matrices(tmp_path, monkeypatch):
     (tmp_path / "red").mkdir()
     for i, size in enumerate([(9, 40), (64, 64)]):
         Image.new("RGB", size, (255, 0, 0)).save(tmp_path / "red" / f"{i}.png")
-    monkeypatch.setattr(images, "_MATRIX_BYTES", 0)
+    monkeypatch.setattr(pixels, "MEMORY_BYTES", 0)
     X = read_images(tmp_path).samples(8).X
     assert isinstance(X, np.memmap)
     np.testing.assert_allclose(X, np.full((2, 8, 8), 0.299), rtol=1e-6)
@@ -150,13 +151,6 @@ def test_a_group_for_each_class_cannot_be_split(tmp_path):
         ImageSet(tmp_path, np.arange(20).astype(str), labels, labels).split()
 
 
-def test_augmentation_draws_the_eight_symmetries_evenly():
-    square = torch.arange(4.0).view(1, 2, 2)
-    drawn = Counter(tuple(images.flip_and_turn(square).flatten().tolist()) for _ in range(800))
-    assert len(drawn) == 8
-    assert min(drawn.values()) > 70
-
-
 def test_part_of_a_folder_gets_its_own_rows(tmp_path):
     touch(tmp_path, "a/1.png", "b/1.png")
     (tmp_path / "all.csv").write_text("path,size\na/1.png,1\nb/1.png,2")
@@ -165,3 +159,99 @@ def test_part_of_a_folder_gets_its_own_rows(tmp_path):
             tmp_path / part, manifest=tmp_path / "all.csv", covariates=["size"], labelled=False
         )
         assert found.z.tolist() == [[2]]
+
+
+@pytest.mark.parametrize("fraction", [0.05, 0.15, 0.3, 0.35, 0.4, 0.45, 0.5])
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_split_holds_out_the_fraction_asked_for(tmp_path, fraction, grouped):
+    labels, groups = np.repeat(["a", "b"], [300, 100]), np.arange(400) // 2 if grouped else None
+    held = ImageSet(tmp_path, np.arange(400).astype(str), labels, groups).split(fraction)[1]
+    counts = [(held.labels == name).sum() for name in "ab"]
+    np.testing.assert_allclose(counts, [300 * fraction, 100 * fraction], atol=3 * grouped + 1e-9)
+
+
+def test_a_folder_may_state_its_own_split(tmp_path):
+    touch(tmp_path, *(f"{part}/{name}/1.png" for part in ("Train", "val", "test") for name in "ab"))
+    images = read_images(tmp_path)
+    assert images.classes == ["a", "b"]
+    rest, test = images.split()
+    assert test.files.tolist() == ["test/a/1.png", "test/b/1.png"]
+    assert rest.split()[1].files.tolist() == ["val/a/1.png", "val/b/1.png"]
+    rows = "".join(f"\n{file},{file[-7]}" for file in images.files)
+    (tmp_path / "manifest.csv").write_text(f"path,slide{rows}")
+    with pytest.warns(UserWarning, match="2 groups, such as a, lie on both sides"):
+        read_images(tmp_path)
+    (tmp_path / "manifest.csv").unlink()
+    touch(tmp_path, "other/a/1.png")
+    with pytest.raises(ValueError, match=r"other/a/1\.png is in none"):
+        read_images(tmp_path)
+
+
+def test_slide_and_patient_columns_are_groups_unless_refused(tmp_path):
+    touch(tmp_path, "a/1.png", "b/1.png")
+    for header, expected in ("Slide,note", "12"), ("slide,Patient_ID", "pp"):
+        (tmp_path / "manifest.csv").write_text(f"path,{header}\na/1.png,1,p\nb/1.png,2,p")
+        assert read_images(tmp_path).groups.tolist() == list(expected)
+    assert read_images(tmp_path, group=False).groups is None
+    assert read_images(tmp_path, label="patient id").groups.tolist() == ["1", "2"]
+
+
+def test_paths_keep_their_order_and_find_their_manifest(tmp_path):
+    touch(tmp_path, "a/1.png", "a/2.png", "b/1.png", "b/slide/2.png")
+    (tmp_path / "manifest.csv").write_text("path,slide\na/1.png,x\na/2.png,y\nb/1.png,z")
+    found = read_images([tmp_path / "b/1.png", str(tmp_path / "a/1.png")])
+    assert (found.labels.tolist(), found.groups.tolist()) == (["b", "a"], ["z", "x"])
+    (tmp_path / "manifest.csv").unlink()
+    assert read_images((tmp_path / "a").glob("*.png")).classes == ["a"]
+    with pytest.raises(ValueError, match="nested folders"):
+        read_images([tmp_path / "a/1.png", tmp_path / "b/slide/2.png"])
+
+
+@pytest.mark.parametrize(
+    ("given", "options", "message"),
+    [
+        ([GREY], {}, "give labels="),
+        ([GREY], {"labels": [1, 2]}, "labels has 2 entries for 1 images"),
+        ([GREY], {"labels": [1], "z": [np.nan]}, "finite"),
+        ([GREY], {"labelled": False, "covariates": ["size"]}, "give z="),
+        ([], {}, "no images"),
+        ([(GREY, 0)], {}, "got a tuple"),
+        (["missing.png"], {}, "is not a file"),
+    ],
+)
+def test_bad_lists_are_explained(given, options, message):
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
+        read_images(given, **options)
+
+
+def test_sets_join_across_folders_and_memory(tmp_path):
+    touch(tmp_path, "old/a/1.png", "old/b/1.png", "new/c/1.png")
+    old = read_images(tmp_path / "old", groups=["s1", "s2"])
+    joined = old + read_images(tmp_path / "new") + read_images([GREY[::-1]], labels=["a"])
+    assert joined.labels.tolist() == ["a", "b", "c", "a"]
+    assert len(set(joined.groups)) == 4
+    X = joined.samples(16, keep_brightness=True).X
+    np.testing.assert_allclose(255 * X, [GREY, GREY, GREY, GREY[::-1]], atol=1e-3)
+    corrected = old + replace(old.subset([1]), labels=np.array(["c"]))
+    assert corrected.labels.tolist() == ["a", "c"]
+    with pytest.raises(ValueError, match="covariates"):
+        old + read_images([GREY], labels=["a"], z=[1.0])
+
+
+def test_mixed_channel_counts_are_named(tmp_path):
+    images = read_images([GREY, GREY, np.dstack([GREY] * 5)], labels=list("aab"))
+    with pytest.raises(ValueError, match="image 2 has 5 channels"):
+        images.check()
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("room", [0, 2**40])
+def test_a_cache_in_a_file_or_none_gives_the_same_batches(cells, monkeypatch, workers, room):
+    monkeypatch.setattr(pixels, "MEMORY_BYTES", 5000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=room))
+    images, rows = read_images(cells), list(torch.randint(60, (3, 30)))
+    cached = pixels.Pixels(images, 8, 3, workers=workers).cached()
+    assert (cached.cache is None) == (room == 0)
+    for batch, got in zip(rows, cached.batches(rows), strict=True):
+        expected = [read_image(cells / images.files[row], 8) for row in batch]
+        assert torch.equal(got, torch.stack(expected))

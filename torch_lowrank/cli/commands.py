@@ -42,8 +42,12 @@ Group = Annotated[
         "--group",
         "--groups",
         help="Array or column of slide or patient ids, which splits keep whole. "
-        "[default: one named group]",
+        "[default: one named group; for images also patient or slide]",
     ),
+]
+NoGroup = Annotated[bool, Option("--no-group", help="Ignore a manifest's slide or patient ids.")]
+KeepBrightness = Annotated[
+    bool, Option("--keep-brightness", help="Let an image's overall brightness and colour count.")
 ]
 
 
@@ -74,6 +78,7 @@ def fit(
     z: Covariates = None,
     no_z: Annotated[bool, Option("--no-z", help="Ignore an array or column named z.")] = False,
     group: Group = None,
+    no_group: NoGroup = False,
     blocked: Annotated[
         bool, Option("--blocked", help="Rows are in time order: split them into blocks.")
     ] = False,
@@ -101,6 +106,7 @@ def fit(
     ] = None,
     sample_axis: SampleAxis = None,
     image_size: Annotated[int, Option(min=1, max=2048, help="Side of the grey matrices.")] = 32,
+    keep_brightness: KeepBrightness = False,
     path_column: PathColumn = "path",
     seed: Seed = 0,
     device: Device = None,
@@ -111,12 +117,14 @@ def fit(
     from torch_lowrank.cli import fitting
     from torch_lowrank.io import read_samples
 
+    inputs, held = {"images": data.is_dir()}, None
     if data.is_dir():
         from torch_lowrank.vision import read_images
 
-        samples = read_images(
-            data, manifest=table, path=path_column, label=y, group=group, covariates=z or ()
-        ).samples(image_size)
+        columns: dict[str, Any] = {"path": path_column, "label": y, "covariates": z or ()}
+        images = read_images(data, manifest=table, group=False if no_group else group, **columns)
+        samples, held = images.samples(image_size, keep_brightness=keep_brightness), images.stated()
+        inputs["keep_brightness"] = keep_brightness
         if task == "regress":
             raise ValueError(
                 f"{data}: the labels of images are classes, so --task cannot be regress"
@@ -139,6 +147,8 @@ def fit(
         data,
         samples,
         out,
+        inputs=inputs,
+        held=held,
         task=task,
         options={name: value for name, value in options.items() if value},
         blocked=blocked,
@@ -156,52 +166,66 @@ def finetune(
     path_column: PathColumn = "path",
     label: Response = None,
     group: Group = None,
+    no_group: NoGroup = False,
     covariate: Covariates = None,
     backbone: Annotated[
         str, Option(help="A timm model, or torchvision/NAME.")
     ] = "resnet18.a1_in1k",
+    start: Annotated[
+        Path | None, Option("--from", help="A saved model to go on from, in place of a backbone.")
+    ] = None,
     weights: Annotated[
         Path | None, Option(help="Local file of pretrained weights. [default: the model hub's]")
     ] = None,
-    image_size: Annotated[int, Option(min=16, max=2048, help="Side of the network's input.")] = 128,
+    image_size: Annotated[
+        int | None, Option(min=16, max=2048, help="Side of the network's input. [default: 96]")
+    ] = None,
     stage: Annotated[int | None, Option(help="Backbone stage. [default: by image size]")] = None,
-    rank: Annotated[int, Option(min=1, help="Rank of the head.")] = 2,
+    rank: Annotated[int | None, Option(min=1, help="Rank of the head. [default: 2]")] = None,
+    keep_brightness: KeepBrightness = False,
     epochs: Annotated[int, Option(min=0, help="0 fits only the head.")] = 15,
     batch_size: Annotated[int, Option(min=1, help="Images for each step.")] = 32,
-    head_lr: Annotated[float, Option(min=0, help="Peak rate of the head.")] = 1e-3,
+    head_lr: Annotated[float, Option(min=0, help="Peak rate of the head.")] = 1e-2,
     backbone_lr: Annotated[
         float | None, Option(min=0, help="Peak rate of the backbone. [default: by its kind]")
     ] = None,
     balanced: Balanced = False,
+    views: Annotated[
+        int | None, Option(help="Flips and turns to average: 1, 2, 4 or 8. [default: 8]")
+    ] = None,
     test: Annotated[
         float, Option(min=0, max=0.5, help="Fraction held out for the report; 0 for none.")
     ] = 0.2,
     validation: Annotated[
-        Path | None, Option(help="Folder that picks the epoch. [default: a held-out 15%]")
+        Path | None, Option(help="Folder that checks and calibrates. [default: a held-out 15%]")
     ] = None,
-    workers: Annotated[int | None, Option(min=0, help="Processes that read images.")] = None,
+    workers: Annotated[int | None, Option(min=0, help="Threads that decode images.")] = None,
     seed: Seed = 0,
     device: Device = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Train a CNN with a low-rank head on images. Run it again to resume."""
     check_output(out, overwrite, folder=True)
-    from torch_lowrank import vision
+    from torch_lowrank import load, vision
     from torch_lowrank.cli import finetuning
 
     columns: dict[str, Any] = {"path": path_column, "label": label, "covariates": covariate or ()}
     finetuning.run(
-        vision.read_images(folder, manifest=manifest, group=group, **columns),
+        vision.read_images(
+            folder, manifest=manifest, group=False if no_group else group, **columns
+        ),
         out,
         test=test,
         seed=seed,
         overwrite=overwrite,
         validation=vision.read_images(validation, **columns) if validation else 0.15,
-        backbone=backbone,
+        backbone=load(start) if start else backbone,
         pretrained=weights or True,
         image_size=image_size,
         stage=stage,
         rank=rank,
+        keep_brightness=keep_brightness,
+        views=views,
         epochs=epochs,
         batch_size=batch_size,
         head_lr=head_lr,

@@ -24,6 +24,8 @@ def run(
     samples: Samples,
     out: Path,
     *,
+    inputs: dict[str, Any],
+    held: np.ndarray | None,
     task: str | None,
     options: dict[str, Any],
     blocked: bool,
@@ -31,6 +33,7 @@ def run(
     seed: int,
     overwrite: bool,
 ) -> None:
+    """`inputs` is saved with the model. `held` marks the samples of a stated test part."""
     X, y = samples.X, np.asarray(samples.y)
     with naming(data):
         classify = task == "classify" if task else "loss" not in options and _holds_classes(y)
@@ -44,15 +47,19 @@ def run(
         selection = Selection(estimator, samples, blocked, seed)
         if test_folds is None:
             test_folds = FOLDS if len(X) <= _LARGE else 1
-        with tqdm(desc="selecting and testing", total=1 + test_folds, delay=1, leave=False) as bar:
+        folds = selection.split(np.arange(len(X)))
+        if held is not None:
+            folds = [(np.flatnonzero(~held), np.flatnonzero(held))]
+        folds = folds[:test_folds]
+        with tqdm(desc="selecting and testing", total=1 + len(folds), delay=1, leave=False) as bar:
             model = selection.fit(np.arange(len(X)))
             # Saved at once, so that interrupting the test loses nothing.
-            inputs = {"covariates": list(samples.z_names), "images": data.is_dir()}
+            inputs = inputs | {"covariates": list(samples.z_names)}
             save_estimator(model, out, inputs=inputs, overwrite=overwrite)
             bar.update()
             tests = []
-            for rest, held in selection.split(np.arange(len(X)))[:test_folds]:
-                tests.append(selection.test(rest, held))
+            for fold in folds:
+                tests.append(selection.test(*fold))
                 bar.update()
 
     covariates = 0 if samples.z is None else samples.z.shape[1]
@@ -62,7 +69,7 @@ def run(
         f"Selected rank {model.rank_}, penalty {model.penalty_}, alpha {model.alpha_:.3g}",
     ]
     if tests:
-        report.append(selection.summary(tests))
+        report.append(selection.summary(tests, stated=held is not None))
     figures = {
         "coefficients": plot.coefficient_map(model),
         "components": plot.components(model),

@@ -5,12 +5,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+_OPTIONS = {
+    "overwrite=True": "--overwrite",
+    "sample_axis=": "--sample-axis ",
+    "group=False": "--no-group",
+    "keep_brightness=True": "--keep-brightness",
+}
+
 
 def one_line(problem: BaseException | str) -> str:
     if isinstance(problem, OSError) and problem.filename:
         return f"{problem.filename}: {problem.strerror}"
     text = " ".join(str(problem).split()) or type(problem).__name__
-    return text.replace("overwrite=True", "--overwrite").replace("sample_axis=", "--sample-axis ")
+    for argument, option in _OPTIONS.items():
+        text = text.replace(argument, option)
+    return text
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from torch_lowrank.cli.messages import naming
-from torch_lowrank.io import read_model, read_samples
+from torch_lowrank.io import class_columns, read_model, read_samples
 from torch_lowrank.io.arrays import ARRAY_SUFFIXES
 from torch_lowrank.saving import restore
 
@@ -57,13 +57,15 @@ def run(
         columns = {}
     elif inputs.get("images"):
         found = images(names)
-        samples, columns = found.samples(shape[0]), {"file": found.files}
+        # Models of format 1 saw the images' own brightness.
+        samples = found.samples(shape[0], keep_brightness=inputs.get("keep_brightness", True))
+        columns = {"file": found.files}
     else:
         raise ValueError(f"{folder} was fitted on arrays, but {data} is not .npz, .mat or .npy")
     with naming(data):
         model.set_params(device=device)
         if hasattr(model, "predict_proba"):
-            return columns | _class_columns(
+            return columns | class_columns(
                 model.classes_, model.predict_proba(samples.X, z=samples.z)
             )
         outputs = model.predict(samples.X, z=samples.z).reshape(len(samples.X), -1).T
@@ -73,10 +75,5 @@ def run(
 def _image_columns(model: Any, images: Any, device: str | None) -> Columns:
     from torch_lowrank.vision.runtime import pick_device
 
-    probabilities = model.to(pick_device(device)).predict_proba(images, progress=True)
-    return {"file": images.files} | _class_columns(np.array(model.classes), probabilities)
-
-
-def _class_columns(classes: np.ndarray, probabilities: np.ndarray) -> Columns:
-    each = {f"probability_{name}": p for name, p in zip(classes, probabilities.T, strict=True)}
-    return {"prediction": classes[probabilities.argmax(1)]} | each
+    predictions = model.to(pick_device(device)).predictions(images, progress=True)
+    return {"file": images.files} | class_columns(model.classes, *predictions)

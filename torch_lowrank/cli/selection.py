@@ -59,13 +59,14 @@ class Selection:
         dummy = DummyClassifier() if is_classifier(self.estimator) else DummyRegressor()
         return Test(y[held], predicted[held], dummy.fit(rest, y[rest]).predict(held))
 
-    def summary(self, tests: list[Test]) -> str:
+    def summary(self, tests: list[Test], *, stated: bool = False) -> str:
         name, metric = "RMSE", root_mean_squared_error
         if is_classifier(self.estimator):
             name, metric = "error", zero_one_loss
         truth, predicted, constant = map(np.concatenate, zip(*tests, strict=True))
         kind = "blocked" if self.blocked else "shuffled"
         kind += "" if self.samples.groups is None else ", grouped"
+        kind = "the folder's own" if stated else kind
         each = " ".join(f"{metric(test.truth, test.predicted):.3g}" for test in tests)
         return (
             f"Test {name} {metric(truth, predicted):.3g} on {len(truth)} samples that the "

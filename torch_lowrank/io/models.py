@@ -19,7 +19,7 @@ from torch_lowrank import __version__
 from torch_lowrank.io.atomic import atomic_write, refuse_overwrite
 
 FORMAT = "torch_lowrank"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX = "model.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 

@@ -173,6 +173,15 @@ def write_table(
         draft.write_bytes(content.encode("ascii" if content.isascii() else "utf-8-sig"))
 
 
+def class_columns(
+    classes: Sequence[Any], probabilities: np.ndarray, unfamiliar: np.ndarray | None = None
+) -> dict[str, np.ndarray]:
+    """The columns that report a classifier's probabilities (n, K)."""
+    columns = {"prediction": np.asarray(classes)[probabilities.argmax(1)]}
+    columns |= {f"probability_{name}": p for name, p in zip(classes, probabilities.T, strict=True)}
+    return columns if unfamiliar is None else columns | {"unfamiliar": unfamiliar}
+
+
 def _inert(cell: Any) -> str:
     text = str(cell)
     formula = text.lstrip().startswith(("=", "+", "-", "@"))

@@ -2,7 +2,9 @@
 
 from importlib.util import find_spec
 
-if missing := [name for name in ("torchvision", "timm") if find_spec(name) is None]:
+if missing := [
+    name for name in ("torchvision", "timm", "tifffile", "imagecodecs") if find_spec(name) is None
+]:
     raise ModuleNotFoundError(
         f"images need the 'vision' extra ({' and '.join(missing)} not found): "
         'in a clone of torch_lowrank, run pip install ".[vision]"'
@@ -11,13 +13,14 @@ if missing := [name for name in ("torchvision", "timm") if find_spec(name) is No
 from torch_lowrank.vision.backbone import Backbone
 from torch_lowrank.vision.classifier import ImageClassifier
 from torch_lowrank.vision.evaluation import Evaluation, evaluate
-from torch_lowrank.vision.figures import plot_confusion, plot_contributions
+from torch_lowrank.vision.figures import plot_confusion, plot_contributions, plot_mistakes
 from torch_lowrank.vision.finetuning import finetune
 from torch_lowrank.vision.folders import read_images
 from torch_lowrank.vision.head import LowRankHead
 from torch_lowrank.vision.images import ImageSet, read_image
 from torch_lowrank.vision.net import LowRankNet
-from torch_lowrank.vision.training import Recipe, train
+from torch_lowrank.vision.recipe import Recipe
+from torch_lowrank.vision.training import train
 from torch_lowrank.vision.zoo import load_cnn
 
 __all__ = [
@@ -33,6 +36,7 @@ __all__ = [
     "load_cnn",
     "plot_confusion",
     "plot_contributions",
+    "plot_mistakes",
     "read_image",
     "read_images",
     "train",

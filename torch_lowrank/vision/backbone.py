@@ -1,153 +1,158 @@
-"""Cutting a torchvision or timm model at one of its stages."""
+"""Cutting a model at one of its stages."""
 
 from contextlib import suppress
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
 import torch
 from timm.models import create_feature_extractor
 from torch import Tensor, fx, nn
-from torchvision.models import SwinTransformer, VisionTransformer
 
+from torch_lowrank.vision import stages
 from torch_lowrank.vision.zoo import likely_names
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm)
 
 
 class Backbone(nn.Module):
-    """A copy of `cnn` up to one stage: images (B, 3, S, S) -> features (B, channels, H, W).
+    """A copy of `cnn` up to one stage: images (B, C, S, S) -> features (B, channels, H, W).
+
+    `cnn` is a model of timm, torchvision or Hugging Face, or any module that makes maps or tokens.
 
     Stages 1 to 4 are the last maps at 1/4, 1/8, 1/16 and 1/32 of the image's side. A vision
-    transformer keeps one resolution, so there each block is a stage. Negative stages count from
-    the end. The default is stage 2 below 128 pixels and stage 3 from there on, which keeps a map
-    of about 8 × 8 or more; for a vision transformer it is the last block.
+    transformer keeps one resolution, so there each block is a stage. A module that returns
+    features has them as one more stage. Negative stages count from the end.
+
+    The default is stage 3 if its map has a side of `least_side` or more, and else stage 2. It is
+    the last stage of a vision transformer, and of a module of your own that returns features.
+
+    With `in_channels`, the first convolution is widened or narrowed to that many channels.
     """
 
-    def __init__(self, cnn: nn.Module, *, stage: int | None = None, image_size: int = 224) -> None:
+    def __init__(
+        self,
+        cnn: nn.Module,
+        *,
+        stage: int | None = None,
+        image_size: int = 224,
+        in_channels: int | None = None,
+        least_side: int = 8,
+    ) -> None:
         super().__init__()
-        cnn = deepcopy(cnn).eval()
+        self.body: Any = deepcopy(cnn).eval()
         self.image_size = image_size
+        self.in_channels = in_channels or input_channels(cnn)
         self.likely_names = likely_names(cnn)
-        self.channels_last = isinstance(cnn, SwinTransformer)
+        self.transform_input = bool(getattr(cnn, "transform_input", False))
+        _set_input_channels(self.body, self.in_channels)
+        like = next(self.parameters(), torch.empty(0))
+        blank = like.new_zeros(1, self.in_channels, image_size, image_size)
         try:
-            stages = self._find_stages(cnn)
-        except AssertionError as error:  # how models of a fixed input size refuse another
-            raise ValueError(f"this model does not take image_size={image_size}: {error}") from None
-        self.stage = _choose_stage(stage, [stride for _, stride in stages], image_size)
-        self.tap = stages[self.stage - 1][0]
-        self.body: Any = cnn
-        if isinstance(self.tap, str):
-            # The extractor itself falls back into training mode whenever it is copied.
-            extractor: Any = create_feature_extractor(cnn, {self.tap: "features"})
-            self.body = fx.GraphModule(extractor, extractor.eval_graph)
-        self.channels, *grid = self._prune().shape[1:]
+            found, default = stages.find_stages(self.body, blank, least_side)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            raise ValueError(
+                f"this model does not take image_size={image_size} "
+                f"with {self.in_channels} channels: {error}"
+            ) from error
+        if stage is not None and not 1 <= abs(stage) <= len(found):
+            raise ValueError(f"stage={stage}, but this model has stages 1 to {len(found)}")
+        self.stage = default if stage is None else stage % (len(found) + 1)
+        self.tap = found[self.stage - 1].tap
+        self.channels, *grid = self._cut(blank).shape[1:]
         self.grid = (grid[0], grid[1])
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
         if self.training:
-            for norm in self.batch_norms():  # a frozen layer keeps its statistics too
+            for norm in batch_norms(self):  # a frozen layer keeps its statistics too
                 if not any(p.requires_grad for p in (norm if norm.affine else self).parameters()):
                     norm.eval()
-        if isinstance(self.tap, str):
-            return self._as_map(self.body(images)["features"])
-        return _intermediates(self.body, images, [self.tap])[0]
-
-    def batch_norms(self) -> list[nn.Module]:
-        return [module for module in self.modules() if isinstance(module, _BATCH_NORMS)]
+        return stages.feature_map(self._tapped(images), self.channels_last)
 
     def extra_repr(self) -> str:
         return f"stage={self.stage}, channels={self.channels}, grid={self.grid}"
 
-    def _as_map(self, output: Tensor) -> Tensor:
-        if output.ndim == 3:  # a class token, then one token for each patch
-            side = round((output.shape[1] - 1) ** 0.5)
-            return output[:, 1:].mT.unflatten(2, (side, side))
-        return output.permute(0, 3, 1, 2) if self.channels_last else output
-
-    @torch.no_grad()
-    def _find_stages(self, cnn: Any) -> list[tuple[Any, int]]:
-        """Each stage's stride, and where to tap it: an index for timm, else a module's name."""
-        if isinstance(cnn, VisionTransformer):
-            cnn(_probe(cnn, self.image_size))
-            blocks = cnn.encoder.layers.named_children()
-            return [(f"encoder.layers.{name}", cnn.patch_size) for name, _ in blocks]
-        # Below 64 pixels, the last map could not be told from the pooled one.
-        size = self.image_size if hasattr(cnn, "patch_embed") else max(self.image_size, 64)
-        if hasattr(cnn, "forward_intermediates"):
-            maps = _intermediates(cnn, _probe(cnn, size), None)
-            sides: dict[Any, int] = {i: features.shape[-1] for i, features in enumerate(maps)}
-            if len(set(sides.values())) == 1:
-                return [(tap, round(size / side)) for tap, side in sides.items()]
-        else:
-            sides = self._trunk_sides(cnn, size)
-        last_of_side = {side: tap for tap, side in sides.items()}
-        stages = [(tap, round(size / side)) for side, tap in last_of_side.items()]
-        if not stages:
-            raise ValueError(f"{type(cnn).__name__} makes no feature map of an RGB image")
-        return [stage for stage in stages if stage[1] >= 3] or stages
-
-    def _trunk_sides(self, cnn: nn.Module, size: int) -> dict[str, int]:
-        """The side of each map on the model's main path, by module name, in the order made."""
-        sides = {}
-
-        def record(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-            if isinstance(output, Tensor) and output.ndim == 4:
-                height, width = self._as_map(output).shape[2:]
-                if height == width > 1:
-                    sides[name] = width
-
-        hooks = [
-            module.register_forward_hook(partial(record, name))
-            for name, module in cnn.named_modules()
-            if name and not isinstance(module, nn.AdaptiveAvgPool2d)
-        ]
-        with suppress(RuntimeError):  # the classifier, which we drop, may want another size
-            cnn(_probe(cnn, size))
-        for hook in hooks:
-            hook.remove()
-        # Of the modules that give maps of one size, the deeply nested ones are side branches.
-        depth = {s: min(n.count(".") for n in sides if sides[n] == s) for s in sides.values()}
-        return {name: side for name, side in sides.items() if name.count(".") == depth[side]}
+    def _tapped(self, images: Tensor) -> Tensor:
+        if isinstance(self.tap, int):
+            return stages.intermediates(self.body, images, [self.tap])[0]
+        try:
+            return stages.tensor_in(self.body(images))
+        except _Reached as reached:
+            return stages.tensor_in(reached.args[0])
 
     @torch.enable_grad()
-    def _prune(self) -> Tensor:
-        """Drop what the stage does not depend on, and return the features of a blank image."""
-        trainable = {parameter: parameter.requires_grad for parameter in self.parameters()}
-        features = self.eval().requires_grad_()(_probe(self, self.image_size))
-        grads = torch.autograd.grad(features.sum(), list(trainable), allow_unused=True)
-        unused = {p for p, grad in zip(trainable, grads, strict=True) if grad is None}
-        for parameter, flag in trainable.items():
-            parameter.requires_grad_(flag)
-        for module in list(self.modules()):
-            for name, child in list(module.named_children()):
-                if (owned := set(child.parameters())) and owned <= unused:
-                    setattr(module, name, nn.Identity())
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                if parameter in unused:
-                    setattr(module, name, None)
-        return features
+    def _cut(self, blank: Tensor) -> Tensor:
+        """Make the model stop at the tap, and return the features of `blank`."""
+        cnn, ends_there = self.body, isinstance(self.tap, int)
+        if isinstance(self.tap, str) and self.tap != stages.OUTPUT:
+            with suppress(Exception):  # tracing runs the model's own code, on stand-ins
+                extractor: Any = create_feature_extractor(cnn, {self.tap: "features"})
+                # The extractor itself falls back into training mode whenever it is copied.
+                self.body, ends_there = fx.GraphModule(extractor, extractor.eval_graph), True
+            if not ends_there:
+                cnn.get_submodule(self.tap).register_forward_hook(_stop)
+
+        frozen = {p for p in self.parameters() if not p.requires_grad}
+        parameters = list(self.eval().requires_grad_().parameters())
+        features = self._tapped(blank.requires_grad_())
+        _, *grads = torch.autograd.grad(features.sum(), [blank, *parameters], allow_unused=True)
+        unused = {p for p, grad in zip(parameters, grads, strict=True) if grad is None}
+        # Code that is not ours may still call a part that it does not need, so there it stays.
+        for parameter in frozen | unused:
+            parameter.requires_grad_(False)
+        if ends_there:
+            _remove(self, unused)
+        self.channels_last = isinstance(self.tap, str) and stages.is_channels_last(cnn, features)
+        return stages.feature_map(features, self.channels_last)
 
 
-def _choose_stage(stage: int | None, strides: list[int], image_size: int) -> int:
-    if stage is None:
-        limit = max(8 if image_size < 128 else 16, strides[0])
-        return sum(stride <= limit for stride in strides)
-    if not 1 <= abs(stage) <= len(strides):
-        raise ValueError(f"stage={stage}, but this model has stages 1 to {len(strides)}")
-    return stage if stage > 0 else len(strides) + 1 + stage
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, _BATCH_NORMS)]
 
 
-def _intermediates(cnn: Any, images: Tensor, indices: list[int] | None) -> list[Tensor]:
-    return cnn.forward_intermediates(
-        images,
-        indices=indices,
-        stop_early=indices is not None,
-        output_fmt="NCHW",
-        intermediates_only=True,
-    )
+def input_channels(model: nn.Module) -> int:
+    """How many channels the model's first convolution takes; 3 if it has none."""
+    stem = _stem(model)
+    return 3 if stem is None else stem.in_channels
 
 
-def _probe(model: nn.Module, size: int) -> Tensor:
-    return next(model.parameters()).new_zeros(1, 3, size, size)
+class _Reached(Exception):
+    """Carries a stage's output out of a model that cannot be traced."""
+
+
+def _stop(module: nn.Module, inputs: Any, output: Any) -> None:
+    raise _Reached(output)
+
+
+def _remove(model: nn.Module, unused: set[nn.Parameter]) -> None:
+    for module in list(model.modules()):
+        for name, child in list(module.named_children()):
+            if (owned := set(child.parameters())) and owned <= unused:
+                setattr(module, name, nn.Identity())
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter in unused:
+                setattr(module, name, None)
+
+
+def _stem(model: nn.Module) -> nn.Conv2d | None:
+    return next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
+
+
+@torch.no_grad()
+def _set_input_channels(model: nn.Module, count: int) -> None:
+    """Deal the new channels and the old kernels out to each other in turn.
+
+    The response to an image whose channels are all equal stays as it was.
+    """
+    stem = _stem(model)
+    if stem is None or (old := stem.in_channels) == count:
+        return
+    turns = torch.arange(max(old, count))
+    share = stem.weight.new_zeros(old, count)
+    share[turns % old, turns % count] = 1
+    weight = torch.einsum("oihw,ij->ojhw", stem.weight, share / share.sum(1, keepdim=True))
+    stem.weight = nn.Parameter(weight.contiguous(), stem.weight.requires_grad)
+    stem.in_channels = count
+    for module in model.modules():  # Hugging Face's models check their input against this
+        if vars(module).get("num_channels") == old and _stem(module) is stem:
+            vars(module)["num_channels"] = count

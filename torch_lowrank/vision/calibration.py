@@ -1,14 +1,81 @@
-"""Temperature scaling."""
+"""What a classifier measures on images, beside its weights: contrast, temperature and memory."""
 
 import math
+from typing import TYPE_CHECKING
 
+import numpy as np
+import torch
 import torch.nn.functional as F
 from scipy.optimize import minimize_scalar
+from sklearn.utils.class_weight import compute_class_weight
 from torch import Tensor
 
+from torch_lowrank.vision import taps
+from torch_lowrank.vision.lighting import relative_to_level
+from torch_lowrank.vision.memory import Memory
+from torch_lowrank.vision.pixels import Pixels
+from torch_lowrank.vision.runtime import evaluating
 
-def fit_temperature(logits: Tensor, targets: Tensor, class_weight: Tensor) -> tuple[float, float]:
-    """The T that minimises the log loss of softmax(logits / T), and that loss.
+if TYPE_CHECKING:
+    from torch_lowrank.vision.classifier import ImageClassifier
+
+_IMAGES_FOR_STATISTICS = 256
+
+
+def measure_pixels(model: "ImageClassifier", pixels: Pixels) -> None:
+    """Give the model the mean and the contrast of these images, unless it has its own."""
+    if model.measured:
+        return
+    model.relative, model.measured = not model.keep_brightness, True
+    rows = torch.arange(0, len(pixels), -(-len(pixels) // _IMAGES_FOR_STATISTICS))
+    moments = []
+    for batch in pixels.batches(list(rows.split(16))):
+        batch = relative_to_level(batch) if model.relative else batch
+        moments.append(torch.stack(torch.var_mean(batch.double(), (2, 3))))
+    variances, means = torch.cat(moments, 1)
+    model.mean.copy_(means.mean(0)[:, None, None])
+    model.std.fill_((variances.mean() + means.var(0, correction=0).mean()).sqrt().item() or 1)
+
+
+def calibrate(
+    model: "ImageClassifier",
+    training: Pixels,
+    validation: Pixels,
+    class_weight: str | None,
+    *,
+    afresh: bool,
+) -> None:
+    """Add a memory of `training`; with `afresh`, as the only one and with a new temperature."""
+    targets = training.images.targets(model.classes)
+    weights = class_weights(class_weight, targets, len(model.classes))
+    logits, embeddings = model.read_all(validation)
+    if afresh:
+        truth = torch.from_numpy(validation.images.targets(model.classes))
+        model.temperature.fill_(fit_temperature(logits, truth, weights)[0])
+        del model.memories[:]
+    with evaluating(model):
+        batches = model.batches(training, views=1)
+        memory = Memory.of(
+            (taps.as_matrix(model.head, model.run(*batch)[1]) for batch in batches),
+            training.images.z,
+            targets,
+            embeddings,
+            mass=weights * torch.from_numpy(np.bincount(targets, minlength=len(weights))),
+            trained=torch.from_numpy(training.images.fingerprints()),
+            held=torch.from_numpy(validation.images.fingerprints()),
+        )
+    model.memories.append(memory.to(model.mean.device, model.mean.dtype))
+
+
+def class_weights(class_weight: str | None, targets: np.ndarray, count: int) -> Tensor:
+    """(count,) scikit-learn's weights, and 1 for a class that has no images."""
+    weights, present = np.ones(count, np.float32), np.unique(targets)
+    weights[present] = compute_class_weight(class_weight, classes=present, y=targets)
+    return torch.from_numpy(weights)
+
+
+def fit_temperature(logits: Tensor, targets: Tensor, class_weight: Tensor) -> tuple[float, Tensor]:
+    """The T that minimises the log loss of softmax(logits / T), and each image's weighted loss.
 
     As in Platt's method, targets are smoothed by 1 / (n + 2): a small set that happens to have
     no errors would otherwise drive T to 0 and every probability to 0 or 1.
@@ -16,10 +83,10 @@ def fit_temperature(logits: Tensor, targets: Tensor, class_weight: Tensor) -> tu
     logits, smoothing = logits.double(), 1 / (len(targets) + 2)
     weights = class_weight.double()[targets]
 
-    def loss(log_temperature: float) -> float:
+    def losses(log_temperature: float) -> Tensor:
         scaled = logits / math.exp(log_temperature)
-        losses = F.cross_entropy(scaled, targets, reduction="none", label_smoothing=smoothing)
-        return float(losses @ weights / weights.sum())
+        each = F.cross_entropy(scaled, targets, reduction="none", label_smoothing=smoothing)
+        return each * weights / weights.mean()
 
-    best = minimize_scalar(loss, bounds=(-5, 5), method="bounded")
-    return math.exp(best.x), float(best.fun)
+    best = minimize_scalar(lambda t: losses(t).mean().item(), bounds=(-5, 5), method="bounded").x
+    return math.exp(best), losses(best)

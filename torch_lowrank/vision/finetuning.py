@@ -1,115 +1,154 @@
 """From labelled images to a trained, calibrated classifier in one call."""
 
-from collections.abc import Callable
+import warnings
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from scipy.stats import binomtest
+from sklearn.tree import DecisionTreeClassifier
+from torch import nn
 
 from torch_lowrank.vision import runtime
-from torch_lowrank.vision.classifier import ImageClassifier
-from torch_lowrank.vision.folders import read_images
-from torch_lowrank.vision.images import ImageSet, flip_and_turn, read_image
+from torch_lowrank.vision.classifier import IMAGE_SIZE, ImageClassifier
+from torch_lowrank.vision.continuing import validation_rows
+from torch_lowrank.vision.folders import Images, read_images
+from torch_lowrank.vision.images import ImageSet
 from torch_lowrank.vision.net import LowRankNet
-from torch_lowrank.vision.training import Recipe, has_checkpoint, train
+from torch_lowrank.vision.pixels import Pixels
+from torch_lowrank.vision.recipe import Recipe
+from torch_lowrank.vision.storage import settings
+from torch_lowrank.vision.training import Augment, train
 from torch_lowrank.vision.zoo import load_cnn
 
-_IMAGES_FOR_STATISTICS = 256
+_LEAST_SIDE = 6  # when the backbone trains too, the deeper stage wins on a smaller map
 
 
 def finetune(
-    images: ImageSet | str | Path,
+    images: Images,
     backbone: str | nn.Module = "resnet18.a1_in1k",
     *,
+    labels: Any = None,
     pretrained: bool | str | Path = True,
-    image_size: int = 128,
+    image_size: int | None = None,
     stage: int | None = None,
-    rank: int = 2,
-    validation: ImageSet | str | Path | float = 0.15,
-    augment: Callable[[Tensor], Tensor] | None = flip_and_turn,
+    rank: int | None = None,
+    keep_brightness: bool = False,
+    validation: Images | float = 0.15,
+    augment: Augment = True,
     checkpoint: str | Path | None = None,
     device: str | torch.device | None = None,
     workers: int | None = None,
     progress: bool = True,
     **recipe: Any,
 ) -> ImageClassifier:
-    """Fit a head on the frozen backbone, then train both and keep the best epoch.
+    """Fit a head on the frozen backbone, then train both and calibrate them.
 
     Args:
-        images: an `ImageSet`, or a folder for `read_images`.
-        backbone, pretrained: as for `load_cnn`; or a model, which is left unchanged.
-        image_size, stage, rank: as for `LowRankNet`.
-        validation: the images that pick the epoch and calibrate the probabilities, or the
-            fraction of `images` to hold out for that, in whole groups.
-        augment: a transform of one image (3, S, S), such as one of torchvision's v2.
-        checkpoint: a folder in which each epoch is saved, and from which a run resumes.
+        images, labels: as for `read_images`, or an `ImageSet`. A stated test part is left out.
+        backbone, pretrained: as for `load_cnn`; or a module, which is left unchanged. From a
+            trained `ImageClassifier`, a copy goes on: it gains any new classes, and keeps its
+            backbone as it is unless its old images are among these or `backbone_lr` is given.
+        image_size, stage, rank: as for `LowRankNet`; by default 96 pixels, stage 3 and rank 2.
+        keep_brightness: as for `ImageClassifier`.
+        validation: the images that check the epochs and calibrate the model, or the fraction of
+            `images` to hold out for that, in whole groups.
+        augment, checkpoint: as for `train`.
         device: by default CUDA when present.
-        workers: processes that read images. By default up to 8 for a GPU and none for a CPU.
+        workers: threads that decode images.
         **recipe: the fields of `Recipe`. With `epochs=0` the backbone stays as it is.
     """
     plan = Recipe(**recipe)
     device = runtime.pick_device(device)
-    images, validation = _training_sets(images, validation, plan.seed)
-    with runtime.seeded(plan.seed, device):
-        if isinstance(backbone, str):
-            backbone = load_cnn(backbone, pretrained=pretrained, image_size=image_size)
-        model = new_classifier(backbone, images, image_size=image_size, stage=stage, rank=rank)
-    model.to(device)
-    if not has_checkpoint(checkpoint):
-        model.init_head(
-            images,
-            class_weight=plan.class_weight,
-            batch_size=plan.batch_size,
-            workers=workers,
-            progress=progress and runtime.is_main_process(),
-        )
-    return train(
-        model,
-        images,
-        validation,
+    layout = {"image_size": image_size, "stage": stage, "rank": rank}
+    if isinstance(backbone, ImageClassifier):
+        _check_layout(backbone, layout | {"keep_brightness": keep_brightness or None})
+        model = deepcopy(backbone)
+        images = read_images(images, covariates=model.covariates, labels=labels)
+        parts = _training_sets(images, validation, plan.seed, model)
+        pixels = [model.pixels(part, workers=workers) for part in parts]
+    else:
+        parts = _training_sets(read_images(images, labels=labels), validation, plan.seed, None)
+        size, channels = image_size or IMAGE_SIZE, parts[0].channels
+        shown = progress and runtime.is_main_process()
+        # Decoded first, so that bad files are named before any download.
+        pixels = [Pixels(part, size, channels, workers=workers).cached(shown) for part in parts]
+        with runtime.seeded(plan.seed, device):
+            if isinstance(backbone, str):
+                backbone = load_cnn(backbone, pretrained=pretrained, image_size=size)
+            options: dict[str, Any] = {"stage": stage, "rank": rank or 2, "least_side": _LEAST_SIDE}
+            model = new_classifier(
+                backbone, parts[0], image_size=size, keep_brightness=keep_brightness, **options
+            )
+    model = train(
+        model.to(device),
+        pixels[0],
+        pixels[1],
         plan,
         augment=augment,
+        init_head=True,
         checkpoint=checkpoint,
-        workers=workers,
         progress=progress,
     )
+    if model.relative and not isinstance(backbone, ImageClassifier):
+        _warn_if_brightness_tells(model, *pixels)
+    return model
 
 
 def new_classifier(
-    cnn: nn.Module, images: ImageSet, *, image_size: int, **options: Any
+    cnn: nn.Module, images: ImageSet, *, keep_brightness: bool = False, **options: Any
 ) -> ImageClassifier:
-    """An untrained classifier for the classes and covariates of `images`.
-
-    It normalises by their own brightness and contrast, so that dim images, such as 12-bit data
-    in 16-bit files, serve as well as bright ones.
-    """
-    sample = images.files[:: -(-len(images) // _IMAGES_FOR_STATISTICS)]
-    pixels = (read_image(images.root / file, image_size) for file in sample)
-    moments = np.array([torch.stack(torch.var_mean(image, (1, 2))).tolist() for image in pixels])
-    variances, means = moments[:, 0], moments[:, 1]
-    std = float(np.sqrt(variances.mean() + means.var(0).mean())) or 1.0
+    """An untrained classifier for the classes, channels and covariates of `images`."""
     classes, covariates = images.classes, images.covariates
     net = LowRankNet(
-        cnn, len(classes), image_size=image_size, n_covariates=len(covariates), **options
+        cnn, len(classes), in_channels=images.channels, n_covariates=len(covariates), **options
     )
-    mean = means.mean(0).tolist()
-    return ImageClassifier(net, classes, covariates=covariates, mean=mean, std=[std] * 3)
+    return ImageClassifier(net, classes, covariates=covariates, keep_brightness=keep_brightness)
+
+
+def _warn_if_brightness_tells(model: ImageClassifier, training: Pixels, validation: Pixels) -> None:
+    """Only the user knows whether classes that differ in brightness owe that to the lamp."""
+
+    def colours(pixels: Pixels) -> np.ndarray:
+        batches = pixels.batches(list(torch.arange(len(pixels)).split(32)))
+        return torch.cat([batch.mean((2, 3)) for batch in batches]).numpy()
+
+    ours = model.history[int(model.history[-1]["kept_epoch"])]["validation_error"]
+    rule = DecisionTreeClassifier(max_leaf_nodes=len(model.classes), random_state=0)
+    rule.fit(colours(training), training.images.labels)
+    theirs = 1 - rule.score(colours(validation), validation.images.labels)
+    counts = [round(error * len(validation)) for error in (ours, theirs)]
+    if ours > theirs and binomtest(counts[0], sum(counts), alternative="greater").pvalue < 0.05:
+        warnings.warn(
+            f"the images' overall brightness tells their classes (error {theirs:.2f}) better than "
+            f"the model, which ignores it ({ours:.2f}); if it is no accident of the lamp, "
+            "pass keep_brightness=True",
+            stacklevel=3,
+        )
+
+
+def _check_layout(model: ImageClassifier, asked: dict[str, Any]) -> None:
+    own = settings(model)
+    for name, value in asked.items():
+        if value not in (None, own.get(name)):
+            raise ValueError(f"{name}={value}, but the model to go on from has {own.get(name)}")
 
 
 def _training_sets(
-    images: ImageSet | str | Path, validation: ImageSet | str | Path | float, seed: int
+    images: ImageSet, validation: Images | float, seed: int, start: ImageClassifier | None
 ) -> tuple[ImageSet, ImageSet]:
-    if not isinstance(images, ImageSet):
-        images = read_images(images)
-    if len(images.classes) < 2:
-        raise ValueError(f"{images.root} needs at least two classes, but has {images.classes}")
-    if isinstance(validation, str | Path):
+    if images.stated() is not None:
+        images = images.subset(images.parts != "test")
+    classes = sorted({*images.classes, *(start.classes if start else ())})
+    if len(classes) < 2:
+        raise ValueError(f"{images.root} needs at least two classes, but has {classes}")
+    if not isinstance(validation, int | float):
         validation = read_images(validation, covariates=images.covariates)
-    images.check()
-    if not isinstance(validation, ImageSet):
+        validation.targets(classes)  # refuses unknown classes before any work is done
+        return images, validation
+    if start is None:
         return images.split(validation, seed=seed)
-    validation.targets(images.classes)  # refuses unknown classes before any work is done
-    validation.check()
-    return images, validation
+    held = validation_rows(start, images, validation, seed)
+    return images.subset(~held), images.subset(held)

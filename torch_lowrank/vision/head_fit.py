@@ -1,10 +1,9 @@
 """Fitting a head to frozen features with the full-batch solver."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations_with_replacement
-from tempfile import SpooledTemporaryFile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,15 +12,19 @@ from sklearn.base import clone
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
 from torch import Tensor
+from torch.utils.data import RandomSampler
 
 from torch_lowrank.estimators import LowRankClassifierCV
-from torch_lowrank.vision.head import LowRankHead, resample
+from torch_lowrank.vision.spooling import spool
+
+if TYPE_CHECKING:
+    from torch_lowrank.vision.head import LowRankHead
 
 _FOLDS = 3
 ALPHAS = np.geomspace(1, 1e-4, 9)
 _GAMMA_L1 = 1e-3  # keeps γ finite when z alone separates the classes
 
-Batches = Iterable[tuple[Tensor, Tensor | None, Tensor]]
+Batches = Iterable[Sequence[Tensor]]
 
 
 def position_patterns(grid: tuple[int, int]) -> dict[str, np.ndarray]:
@@ -43,19 +46,19 @@ def position_patterns(grid: tuple[int, int]) -> dict[str, np.ndarray]:
 
 
 def fit_head(
-    head: LowRankHead,
+    head: "LowRankHead",
     batches: Batches,
-    *,
-    groups: Any = None,
-    class_weight: Any = None,
+    groups: Any,
+    class_weight: Any,
     cache_bytes: int,
     progress: bool,
 ) -> None:
-    """Set the head's statistics and parameters from one pass over (features, z, labels).
+    """Set the head's statistics and parameters from one pass over (features, [z], labels).
 
     Cross-validation picks the ridge penalty and one of the `position_patterns`. Only the
     features' coordinates in those bases are kept, at most 23 for each channel.
     """
+    refuse_shuffled(batches, groups)
     families = position_patterns(head.grid)
     bases = list(families.values())
     X, z, y, statistics = _collect(head, batches, np.hstack(bases), cache_bytes)
@@ -89,42 +92,44 @@ def fit_head(
         head.get_buffer(name).copy_(torch.from_numpy(values))
 
 
+def refuse_shuffled(loader: Batches, groups: Any) -> None:
+    if groups is not None and isinstance(getattr(loader, "sampler", None), RandomSampler):
+        raise ValueError("groups cannot be matched with a shuffled loader")
+
+
 def _collect(
-    head: LowRankHead, batches: Batches, patterns: np.ndarray, cache_bytes: int
+    head: "LowRankHead", batches: Batches, patterns: np.ndarray, cache_bytes: int
 ) -> tuple[np.ndarray, np.ndarray | None, np.ndarray, dict[str, np.ndarray]]:
     """X = standardised features @ patterns, z, y, and the channels' "mean" and "scale"."""
     patterns = (patterns / len(patterns) ** 0.5).astype(np.float32)
-    total = squares = torch.zeros(len(head.mean), dtype=torch.float64)
-    covariates, labels = [], []
-    with SpooledTemporaryFile(max_size=max(cache_bytes, 1)) as cache:
-        for features, z, y in batches:
-            head(features[:1], None if z is None else z[:1])  # refuses wrong shapes at once
-            features = resample(features.float(), head.grid).flatten(2).cpu()
-            variance, mean = map(Tensor.double, torch.var_mean(features, (0, 2), correction=0))
-            total, squares = total + len(y) * mean, squares + len(y) * (variance + mean**2)
-            cache.write((features @ torch.from_numpy(patterns)).numpy().tobytes())
-            labels += y.tolist()
-            covariates += [] if z is None else z.tolist()
-        if set(labels) != set(range(count := head.layer.out_features)):
-            raise ValueError(f"the labels must cover 0 to {count - 1}, got {sorted(set(labels))}")
-        X = _as_array(cache, (len(labels), len(total), patterns.shape[1]), cache_bytes)
+    device = head.mean.device
+    total, squares = torch.zeros(2, len(head.mean), dtype=torch.float64)
+    covariates: list[list[float]] = []
+    labels: list[int] = []
 
+    def coordinates() -> Iterator[np.ndarray]:
+        for features, *z, y in batches:
+            features = features.to(head.mean)
+            head(features[:1], *(column[:1].to(device) for column in z))  # refuses wrong shapes
+            features = head.as_matrix(features).float().cpu()
+            variance, mean = map(Tensor.double, torch.var_mean(features, (0, 2), correction=0))
+            total.add_(len(y) * mean)
+            squares.add_(len(y) * (variance + mean**2))
+            labels.extend(y.tolist())
+            covariates.extend(z[0].tolist() if z else [])
+            with torch.autocast("cpu", enabled=False):
+                projected = features @ torch.from_numpy(patterns)
+            yield projected.numpy()
+
+    X = spool(coordinates(), (len(total), patterns.shape[1]), cache_bytes)
+    if set(labels) != set(range(count := head.layer.out_features)):
+        raise ValueError(f"the labels must cover 0 to {count - 1}, got {sorted(set(labels))}")
     mean = total / len(X)
     scale = channel_scale((squares / len(X) - mean**2).clamp_min(0))
     statistics = {"mean": mean.float().numpy(), "scale": scale.float().numpy()}
     X -= statistics["mean"][:, None] * patterns.sum(0)
     X /= statistics["scale"][:, None]
     return X, np.array(covariates) if covariates else None, np.array(labels), statistics
-
-
-def _as_array(cache: SpooledTemporaryFile, shape: tuple[int, ...], budget: int) -> np.ndarray:
-    if cache.tell() > budget:
-        cache.flush()
-        return np.memmap(cache, np.float32, "r+", shape=shape)  # outlives the file's name
-    X = np.empty(shape, np.float32)
-    cache.seek(0)
-    cache.readinto(X.data)
-    return X
 
 
 def channel_scale(variance: Tensor) -> Tensor:

@@ -1,22 +1,21 @@
 """A backbone with a low-rank head."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import RandomSampler
 
 from torch_lowrank.vision.backbone import Backbone
 from torch_lowrank.vision.head import LowRankHead
-from torch_lowrank.vision.head_fit import fit_head
+from torch_lowrank.vision.head_fit import refuse_shuffled
 from torch_lowrank.vision.runtime import evaluating
 
 
 class LowRankNet(nn.Module):
-    """A copy of `cnn` (torchvision or timm) cut at `stage`, followed by a `LowRankHead`.
+    """A `Backbone` made of a copy of `cnn`, followed by a `LowRankHead` on the grid of its map.
 
-    See `Backbone` for the stages. The head's grid is the stage's map at `image_size`.
+    `stage`, `image_size` and the other options of `Backbone` are passed on to it.
     """
 
     def __init__(
@@ -25,13 +24,12 @@ class LowRankNet(nn.Module):
         num_classes: int,
         *,
         rank: int = 2,
-        stage: int | None = None,
-        image_size: int = 224,
         n_covariates: int = 0,
+        **cut: Any,
     ) -> None:
         super().__init__()
-        self.backbone = Backbone(cnn, stage=stage, image_size=image_size)
-        like = next(self.backbone.parameters())
+        self.backbone = Backbone(cnn, **cut)
+        like = next(self.backbone.parameters(), torch.empty(0))
         self.head = LowRankHead(
             self.backbone.channels,
             num_classes,
@@ -43,42 +41,19 @@ class LowRankNet(nn.Module):
         )
 
     def forward(self, images: Tensor, z: Tensor | None = None) -> Tensor:
-        """Map normalised images (B, 3, S, S) and z (B, p) to logits (B, K)."""
+        """Map normalised images (B, C, S, S) and z (B, p) to logits (B, K)."""
         return self.head(self.backbone(images), z)
 
     def init_head(
-        self,
-        loader: Iterable[Sequence[Tensor]],
-        *,
-        groups: Any = None,
-        class_weight: Any = None,
-        cache_bytes: int = 2**28,
-        progress: bool = False,
+        self, loader: Iterable[Sequence[Tensor]], *, groups: Any = None, **options: Any
     ) -> Self:
-        """Standardise the frozen features and fit the head to them, in one pass over `loader`.
+        """Fit the head to the frozen features of batches (images, labels) or (images, z, labels).
 
-        Args:
-            loader: batches (images, labels) or (images, z, labels), with labels 0 to K − 1.
-            groups: one id for each image in the loader's order, kept whole in the
-                cross-validation that picks the penalty.
-            class_weight: as in `LowRankClassifier`.
-            cache_bytes: features beyond this size are held in a temporary file.
+        The options are those of `LowRankHead.fit`.
         """
-        if groups is not None and isinstance(getattr(loader, "sampler", None), RandomSampler):
-            raise ValueError("groups cannot be matched with a shuffled loader")
+        refuse_shuffled(loader, groups)
         like = self.head.mean
-
-        def batches() -> Iterator[tuple[Tensor, Tensor | None, Tensor]]:
-            for images, *z, labels in loader:
-                yield self.backbone(images.to(like)), z[0].to(like.device) if z else None, labels
-
         with evaluating(self), torch.autocast(like.device.type, enabled=False):
-            fit_head(
-                self.head,
-                batches(),
-                groups=groups,
-                class_weight=class_weight,
-                cache_bytes=cache_bytes,
-                progress=progress,
-            )
+            batches = ((self.backbone(images.to(like)), *rest) for images, *rest in loader)
+            self.head.fit(batches, groups=groups, **options)
         return self

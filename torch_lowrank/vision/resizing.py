@@ -33,9 +33,8 @@ def boxes_then_bicubic(pixels: np.ndarray, size: int) -> np.ndarray:
 def _filter(pixels: np.ndarray, size: int, extent: tuple[float, ...] | np.ndarray) -> np.ndarray:
     box = 0, 0, extent[1], extent[0]
     planes = map(Image.fromarray, np.moveaxis(pixels, 2, 0))
-    return np.dstack(
-        [plane.resize((size, size), Image.Resampling.BICUBIC, box) for plane in planes]
-    )
+    resized = (plane.resize((size, size), Image.Resampling.BICUBIC, box) for plane in planes)
+    return np.dstack(list(map(np.asarray, resized)))
 
 
 #: By the name that a saved model records.

@@ -1,17 +1,15 @@
 """Devices, precision, loaders and processes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 # Imported late, as DDP would, this module keeps the process group alive and can abort the exit.
 import torch.distributed.nn
-from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor, nn
 
 from torch_lowrank.estimators.options import resolve_device
 
@@ -33,16 +31,24 @@ def fast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if features.get("avx512_bf16") else None
 
 
-def make_loader(
-    dataset: Dataset, device: torch.device, batch_size: int, workers: int | None, **options: Any
-) -> DataLoader:
-    """By default workers feed only a GPU: on a CPU they would take cores from the model."""
-    cuda = device.type == "cuda"
-    if workers is None:
-        workers = min(8, torch.get_num_threads()) if cuda else 0
-    # With a generator of its own, a loader leaves the global random state alone.
-    options.setdefault("generator", torch.Generator())
-    return DataLoader(dataset, batch_size, num_workers=workers, pin_memory=cuda, **options)
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on `device` that does not wait for the work queued there."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+@contextmanager
+def frozen(parameters: Iterable[nn.Parameter]) -> Iterator[None]:
+    """No gradients for these parameters until the block ends."""
+    thawed = [
+        parameter.requires_grad_(False) for parameter in parameters if parameter.requires_grad
+    ]
+    try:
+        yield
+    finally:
+        for parameter in thawed:
+            parameter.requires_grad_()
 
 
 @contextmanager
@@ -71,6 +77,19 @@ def process_group(device: torch.device) -> Iterator[None]:
     finally:
         if ours:
             dist.destroy_process_group()
+
+
+def rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def share(tensors: Iterable[Tensor]) -> None:
+    """Give every process the first one's values."""
+    for tensor in tensors if dist.is_initialized() else ():
+        if tensor.numel():
+            values = tensor.contiguous()
+            dist.broadcast(values, 0)
+            tensor.copy_(values)
 
 
 def is_main_process() -> bool:

@@ -1,227 +1,271 @@
 """The training loop: one process or several, with checkpoints."""
 
-import hashlib
 import math
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from sklearn.utils.class_weight import compute_class_weight
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, DistributedSampler
 from tqdm.auto import tqdm
 
-from torch_lowrank.io.models import INDEX, read_model, write_model
+from torch_lowrank.io.models import write_model
 from torch_lowrank.optim import RiemannianAdamW
-from torch_lowrank.vision import runtime
-from torch_lowrank.vision.calibration import fit_temperature
+from torch_lowrank.vision import calibration, checkpoints, runtime, taps
+from torch_lowrank.vision.augmentation import jitter
+from torch_lowrank.vision.backbone import batch_norms
 from torch_lowrank.vision.classifier import ImageClassifier
-from torch_lowrank.vision.images import ImageSet, flip_and_turn
+from torch_lowrank.vision.continuing import Replay, needs_replay
+from torch_lowrank.vision.folders import Images
+from torch_lowrank.vision.net import LowRankNet
+from torch_lowrank.vision.pixels import Pixels
+from torch_lowrank.vision.recipe import Recipe, rate_factor
 
-_WARM_UP = 0.1  # of all steps
+Augment = Callable[[Tensor], Tensor] | bool | None
 
-
-@dataclass(frozen=True, kw_only=True)
-class Recipe:
-    """How to train. The rates rise over a tenth of the steps, then fall along a cosine.
-
-    Attributes:
-        epochs: passes over the training images.
-        batch_size: images for each step and process.
-        head_lr, backbone_lr: peak rates of `RiemannianAdamW`. 0 freezes that part. The
-            backbone's default is 3e-3 if it has batch normalisation, and 1e-4 otherwise.
-        weight_decay: for matrices and kernels, not for biases and normalisation layers.
-        class_weight: "balanced" makes each class count equally, however rare.
-        mixed_precision: train in 16 bits where the device has them.
-        seed: for the order of the images, the augmentation and dropout.
-    """
-
-    epochs: int = 15
-    batch_size: int = 32
-    head_lr: float = 1e-3
-    backbone_lr: float | None = None
-    weight_decay: float = 0.05
-    class_weight: str | None = None
-    mixed_precision: bool = True
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        least = {"epochs": 0, "batch_size": 1, "head_lr": 0, "backbone_lr": 0, "weight_decay": 0}
-        for name, bound in least.items():
-            if (value := getattr(self, name)) is not None and not value >= bound:
-                raise ValueError(f"{name}={value} must be at least {bound}")
-        if self.class_weight not in (None, "balanced"):
-            raise ValueError(f"class_weight={self.class_weight!r} must be None or 'balanced'")
+_LEAST_REPLAY_STEPS = 200  # a few new images are passed over more often, so that the head settles
 
 
 def train(
     model: ImageClassifier,
-    images: ImageSet,
-    validation: ImageSet,
+    images: Images | Pixels,
+    validation: Images | Pixels,
     recipe: Recipe,
     *,
-    augment: Callable[[Tensor], Tensor] | None = flip_and_turn,
+    augment: Augment = True,
+    init_head: bool = False,
     checkpoint: str | Path | None = None,
     workers: int | None = None,
     progress: bool = True,
 ) -> ImageClassifier:
-    """Train `model` in place, on its device, and leave it calibrated at its best epoch.
+    """Train `model` in place, on its device, and leave it calibrated.
 
-    The best epoch has the least calibrated log loss on `validation`; the start counts as
-    epoch 0. Each epoch is saved in the folder `checkpoint`, and a run found there is resumed.
+    It keeps the last epoch whose loss on `validation` is within a standard error of the least;
+    the start counts as epoch 0. A trained model goes on as `finetune` describes.
+
+    Args:
+        augment: True for random turns, shifts and contrast; or a transform of one image (C, S, S).
+        init_head: first fit the head to the frozen features.
+        checkpoint: a folder in which each epoch is saved, and from which the same run resumes.
     """
-    for part in images, validation:
-        model.check_covariates(part)
     device = model.mean.device
     progress = progress and runtime.is_main_process()
-    targets = images.targets(model.classes)
-    weight = compute_class_weight(
-        recipe.class_weight, classes=np.arange(len(model.classes)), y=targets
+    images, validation = (
+        model.pixels(part, labelled=True, workers=workers).cached(progress)
+        for part in (images, validation)
     )
+    sets = images.images, validation.images
+    replay = Replay(model) if not recipe.backbone_lr and needs_replay(model, *sets) else None
+    trained = bool(model.history or model.memories)
+    if trained:
+        model.add_classes(images.images.classes)
+    if replay:
+        recipe = replace(recipe, backbone_lr=0, epochs=max(recipe.epochs, 1))
+    init_head = init_head and not replay and set(model.classes) <= set(images.images.classes)
+    calibration.measure_pixels(model, images)
+
     with runtime.process_group(device):
-        run = _Run(model, recipe, torch.tensor(weight, dtype=torch.float32))
-        identity = asdict(recipe) | model.settings()
-        identity |= {
-            "backbone": model.net.backbone.likely_names,
-            "images": _digest(images, validation),
-        }
-        if checkpoint is not None and has_checkpoint(checkpoint):
-            run.restore(Path(checkpoint), identity)
-        net = DistributedDataParallel(model.net) if dist.is_initialized() else model.net
-        dataset = images.dataset(model.image_size, classes=model.classes, augment=augment)
-        size, rank = (dist.get_world_size(), dist.get_rank()) if net is not model.net else (1, 0)
-        sampler: DistributedSampler = DistributedSampler(dataset, size, rank, seed=recipe.seed)
-        loader = runtime.make_loader(
-            dataset, device, recipe.batch_size, workers, sampler=sampler, generator=None
-        )
-        with tqdm(
-            desc="training",
-            total=recipe.epochs * len(loader),
-            initial=max(len(run.history) - 1, 0) * len(loader),
-            disable=not (progress and recipe.epochs),
-        ) as bar:
-            for epoch in range(len(run.history), recipe.epochs + 1):
-                sampler.set_epoch(epoch)
-                # A seed for each epoch makes a resumed run equal an unbroken one.
-                with runtime.seeded(hash((recipe.seed, epoch, rank)), device):
-                    loss = run.train_epoch(net, loader, epoch, bar) if epoch else math.nan
-                run.validate(validation, loss, workers)
-                bar.set_postfix(epoch=epoch, error=run.history[-1]["validation_error"])
-                if checkpoint is not None and rank == 0:
-                    write_model(checkpoint, "checkpoint", run.state(identity), overwrite=True)
+        runtime.share(model.state_dict().values())
+        state, identity = None, None
+        if checkpoint is not None:
+            identity = checkpoints.identify(model, sets, recipe, augment, init_head)
+            state = checkpoints.read_checkpoint(checkpoint, identity)
+        if init_head and state is None:
+            model.init_head(images, class_weight=recipe.class_weight, progress=progress)
+        run = _Run(model, images, validation, recipe, augment, replay)
+        if state is not None:
+            run.restore(state)
+        with runtime.frozen(run.idle):
+            run.finish(checkpoint, identity, progress)
+
     model.load_state_dict(run.best)
     model.history = run.history
+    if init_head or run.history[-1]["kept_epoch"] or not model.memories:
+        model.views = recipe.views or (model.views if replay else 8 if augment is True else 1)
+        if model.memories or not replay:  # a memory of the new images alone would disown the old
+            calibration.calibrate(model, images, validation, recipe.class_weight, afresh=not replay)
     return model.eval()
-
-
-def has_checkpoint(checkpoint: str | Path | None) -> bool:
-    return checkpoint is not None and Path(checkpoint, INDEX).exists()
-
-
-def _digest(*sets: ImageSet) -> str:
-    columns = [c.tolist() for s in sets for c in (s.files, s.labels, s.z) if c is not None]
-    return hashlib.sha256(ascii(columns).encode()).hexdigest()[:16]
 
 
 class _Run:
     """All that changes from epoch to epoch."""
 
-    def __init__(self, model: ImageClassifier, recipe: Recipe, class_weight: Tensor) -> None:
-        self.model, self.recipe, self.class_weight = model, recipe, class_weight
+    def __init__(
+        self,
+        model: ImageClassifier,
+        images: Pixels,
+        validation: Pixels,
+        recipe: Recipe,
+        augment: Augment,
+        replay: Replay | None,
+    ) -> None:
+        self.model, self.images, self.validation = model, images, validation
+        self.recipe, self.augment, self.replay = recipe, augment, replay
         self.device = model.mean.device
         self.dtype = runtime.fast_dtype(self.device) if recipe.mixed_precision else None
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.dtype == torch.float16)
+        self.columns = images.images.columns(model.classes)
+        self.truth = validation.images.columns(model.classes)[-1]
+        self.class_weight = calibration.class_weights(
+            recipe.class_weight, self.columns[-1].numpy(), len(model.classes)
+        )
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] = {}
-        head, backbone = model.net.head, model.net.backbone
-        backbone.to(memory_format=torch.channels_last)
-        backbone_lr = recipe.backbone_lr
-        if backbone_lr is None:
-            backbone_lr = 3e-3 if backbone.batch_norms() else 1e-4
-        groups = []
-        for part, rate in (head, recipe.head_lr), (backbone, backbone_lr):
-            if not rate:
-                part.requires_grad_(False)
-            for decays in True, False:
-                params = [p for p in part.parameters() if (p.ndim > 1) == decays]
-                decay = recipe.weight_decay * decays
-                groups.append({"params": params, "peak_lr": rate, "weight_decay": decay})
-        self.optimizer = RiemannianAdamW([group for group in groups if group["params"]])
+        self.least_losses: Tensor | None = None
+        self.rank, self.processes = runtime.rank_and_size()
+        self.steps = math.ceil(len(images) / (self.processes * recipe.batch_size))
+        self.passes = math.ceil(_LEAST_REPLAY_STEPS / (recipe.epochs * self.steps)) if replay else 1
+        if isinstance(model.net, LowRankNet):
+            model.net.backbone.to(memory_format=torch.channels_last)
+        self._make_optimizer()
 
-    def train_epoch(self, net: nn.Module, loader: DataLoader, epoch: int, bar: tqdm) -> float:
-        """One pass over `loader`. Returns the mean loss."""
-        net.train()
-        weight = self.class_weight.to(self.device)
-        total = torch.zeros((), device=self.device)
-        for step, (images, *rest) in enumerate(loader, (epoch - 1) * len(loader)):
-            done = (step + 0.5) / (self.recipe.epochs * len(loader))
-            factor = min(done / _WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
-            for group in self.optimizer.param_groups:
-                group["lr"] = group["peak_lr"] * factor
-            if len(images) == 1:  # one image has no batch statistics worth the name
-                self.model.net.backbone.eval()
-            *z, targets = (column.to(self.device, non_blocking=True) for column in rest)
-            with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None):
-                logits = net(self.model.normalize(images), *z)
-            losses = F.cross_entropy(logits.float(), targets, weight, reduction="none")
-            self.optimizer.zero_grad()
-            self.scaler.scale(losses.mean()).backward()
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-            total += losses.detach().mean()
-            bar.update()
-        return total.item() / len(loader)
-
-    def validate(self, images: ImageSet, training_loss: float, workers: int | None) -> None:
-        """Calibrate on `images`, add a line to the history and keep the model if it is the best."""
+    def finish(self, checkpoint: str | Path | None, identity: Any, progress: bool) -> None:
+        """Run the epochs that are left."""
+        net, epochs = self.model.net, self.recipe.epochs
         if dist.is_initialized():
-            for buffer in self.model.buffers():  # each process has its own batch statistics
-                dist.broadcast(buffer, 0)
-        logits = self.model.logits(images, batch_size=self.recipe.batch_size, workers=workers)
-        if not logits.isfinite().all():
-            raise ValueError(f"training diverged in epoch {len(self.history)}; lower the rates")
-        targets = torch.from_numpy(images.targets(self.model.classes))
-        temperature, loss = fit_temperature(logits, targets, self.class_weight)
-        self.model.temperature.fill_(temperature)
-        if all(loss < line["validation_loss"] for line in self.history):
-            self.best = deepcopy(dict(self.model.state_dict()))
-        self.history.append(
-            {
-                "epoch": len(self.history),
-                "training_loss": training_loss,
-                "validation_loss": loss,
-                "validation_error": (logits.argmax(1) != targets).double().mean().item(),
-            }
-        )
+            net = DistributedDataParallel(net)
+        with tqdm(
+            desc="training",
+            total=epochs * self.passes * self.steps,
+            initial=max(len(self.history) - 1, 0) * self.passes * self.steps,
+            disable=not (progress and epochs),
+        ) as bar:
+            for epoch in range(len(self.history), epochs + 1):
+                # A seed for each epoch makes a resumed run equal an unbroken one.
+                with runtime.seeded(hash((self.recipe.seed, epoch, self.rank)), self.device):
+                    loss = self._train_epoch(net, epoch, bar) if epoch else math.nan
+                self._validate(loss)
+                bar.set_postfix(epoch=epoch, error=self.history[-1]["validation_error"])
+                if checkpoint is not None and self.rank == 0:
+                    write_model(checkpoint, "checkpoint", self._state(identity), overwrite=True)
 
-    def state(self, identity: dict[str, Any]) -> dict[str, Any]:
+    def restore(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["weights"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        for parameter, moments in self.optimizer.state.items():
+            for name, saved in moments.items():  # a fused step needs the parameter's strides
+                if isinstance(saved, Tensor) and saved.shape == parameter.shape:
+                    moments[name] = torch.empty_like(parameter.data).copy_(saved)
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])
+        self.history, self.best = state["history"], state["best"]
+        self.least_losses = state["least_losses"]
+
+    def _state(self, identity: dict[str, Any]) -> dict[str, Any]:
         return {
             "identity": identity,
             "history": self.history,
+            "least_losses": self.least_losses,
             "scaler": self.scaler.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "weights": dict(self.model.state_dict()),
             "best": self.best,
         }
 
-    def restore(self, checkpoint: Path, identity: dict[str, Any]) -> None:
-        kind, state = read_model(checkpoint)
-        if kind != "checkpoint":
-            raise ValueError(f"{checkpoint} holds a saved {kind}, not a checkpoint")
-        if changed := [key for key in identity if state["identity"].get(key) != identity[key]]:
-            raise ValueError(
-                f"{checkpoint} is from a run with other {', '.join(changed)}; "
-                "repeat that run's settings, or remove the checkpoint to start afresh"
+    def _make_optimizer(self) -> None:
+        recipe, net = self.recipe, self.model.net
+        head = list(self.model.head.parameters())
+        backbone = [p for p in net.parameters() if p not in set(head)]
+        backbone_lr = recipe.backbone_lr
+        if backbone_lr is None:
+            backbone_lr = 5e-3 if batch_norms(net) else 1e-4
+        self.backbone_is_frozen = not backbone_lr
+        self.idle: list[nn.Parameter] = []
+        groups = []
+        for part, rate in (head, recipe.head_lr), (backbone, backbone_lr):
+            self.idle += [] if rate else part
+            for decays in True, False:
+                if params := [p for p in part if (p.ndim > 1) == decays]:
+                    decay = recipe.weight_decay * decays
+                    groups.append({"params": params, "peak_lr": rate, "weight_decay": decay})
+        if recipe.epochs and not (recipe.head_lr or backbone_lr):
+            raise ValueError("with head_lr=0 and a frozen backbone there is nothing to train")
+        self.optimizer = RiemannianAdamW(groups, fused=self.device.type in ("cpu", "cuda") or None)
+
+    def _rows(self, epoch: int) -> list[Tensor]:
+        """This process's batches: as many as the others have, and all of nearly one size."""
+        generator = torch.Generator().manual_seed(hash((self.recipe.seed, epoch)))
+        rows: list[Tensor] = []
+        for _ in range(self.passes):
+            order = torch.randperm(len(self.images), generator=generator)
+            order = order[torch.arange(len(order) + -len(order) % self.processes) % len(order)]
+            rows += order[self.rank :: self.processes].tensor_split(self.steps)
+        return rows
+
+    def _train_epoch(self, net: nn.Module, epoch: int, bar: tqdm) -> float:
+        """Returns the mean loss."""
+        batches = self._rows(epoch)
+        weight = self.class_weight.to(self.device)
+        total = torch.zeros((), device=self.device)
+        # One image has no batch statistics worth the name.
+        net.train(not self.backbone_is_frozen)
+        for norm in batch_norms(net) if len(batches[-1]) == 1 else ():
+            norm.eval()
+        for step, (rows, images) in enumerate(
+            zip(batches, self.images.batches(batches), strict=True)
+        ):
+            factor = rate_factor((epoch - 1 + (step + 0.5) / len(batches)) / self.recipe.epochs)
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["peak_lr"] * factor
+            *z, targets = (runtime.to_device(column[rows], self.device) for column in self.columns)
+            images = self._augmented(images)
+            with self._autocast():
+                logits = taps.call(net, images, *z).float()
+            losses = F.cross_entropy(
+                logits, targets, reduction="none", label_smoothing=self.recipe.label_smoothing
             )
-        self.model.load_state_dict(state["weights"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        if state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
-        self.history, self.best = state["history"], state["best"]
+            loss = (losses * weight[targets]).mean()
+            total += loss.detach()
+            self.optimizer.zero_grad()
+            self.scaler.scale(self.replay.mixed_with(loss) if self.replay else loss).backward()
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            bar.update()
+        self.optimizer.zero_grad()
+        return total.item() / len(batches)
+
+    def _augmented(self, images: Tensor) -> Tensor:
+        if callable(self.augment):
+            images = torch.stack([self.augment(image) for image in images])
+        images = self.model.normalize(images)
+        return taps.in_best_layout(
+            self.model.net, jitter(images) if self.augment is True else images
+        )
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None)
+
+    def _validate(self, training_loss: float) -> None:
+        """Add a line to the history, and keep the weights unless earlier ones beat them."""
+        model, epoch = self.model, len(self.history)
+        runtime.share(model.buffers())  # each process has its own batch statistics
+        with runtime.evaluating(model), self._autocast():
+            batches = model.batches(self.validation, batch_size=self.recipe.batch_size)
+            logits = torch.cat([model.run(*batch)[0] for batch in batches]).float().cpu()
+        if not logits.isfinite().all():
+            raise ValueError(f"training diverged in epoch {epoch}; lower the rates")
+        losses = calibration.fit_temperature(logits, self.truth, self.class_weight)[1]
+        if self.least_losses is None or losses.mean() < self.least_losses.mean():
+            self.least_losses = losses
+        excess = losses - self.least_losses
+        # New images alone cannot judge a model that must also serve the old ones.
+        keep = (
+            self.replay is not None
+            or excess.mean() <= excess.std(correction=0) / len(excess) ** 0.5
+        )
+        if keep:
+            self.best = deepcopy(dict(model.state_dict()))
+        self.history.append(
+            {
+                "epoch": epoch,
+                "training_loss": training_loss,
+                "validation_loss": losses.mean().item(),
+                "validation_error": (logits.argmax(1) != self.truth).double().mean().item(),
+                "kept_epoch": epoch if keep else self.history[-1]["kept_epoch"],
+            }
+        )
