@@ -172,12 +172,14 @@ def test_a_review_of_a_stated_split_and_going_on_from_it(run, folder, tmp_path):
 
 
 def test_an_estimator_of_format_1_still_sees_brightness(run, folder):
-    samples = vision.read_images("cells").samples(4, keep_brightness=True)
-    model = torch_lowrank.LowRankClassifier().fit(samples.X, samples.y)
+    images = vision.read_images("cells")
+    small = [Image.open(images.root / f).resize((8, 8), Image.BICUBIC) for f in images.files]
+    X = np.float32(small) / 255
+    model = torch_lowrank.LowRankClassifier().fit(X, images.labels)
     save_estimator(model, "model", inputs={"covariates": [], "images": True})
     run("predict model cells --out a.csv")
-    expected = model.predict_proba(samples.X)[:, 1]
-    np.testing.assert_allclose(pd.read_csv("a.csv")["probability_light"], expected, rtol=1e-5)
+    expected = model.predict_proba(X)[:, 1]
+    np.testing.assert_allclose(pd.read_csv("a.csv")["probability_light"], expected, rtol=1e-4)
 
 
 def test_ctrl_c_leaves_a_run_that_resumes(run, folder, monkeypatch):

@@ -76,13 +76,14 @@ def test_labels_from_one_slide_are_enough(first):
     assert error(later, draw(["ring"], 20, 3)) <= 0.05
 
 
-def test_a_model_without_a_memory_goes_on_or_is_given_one(first):
+def test_a_model_without_a_memory_is_refused_until_it_is_given_one(first):
     old = deepcopy(first)
     del old.memories[:]
     with pytest.raises(ValueError, match="calibrate"):
         old.is_unfamiliar(OLD_TEST)
-    later = vision.finetune(draw(["large", "small"], 20, 2), old, progress=False)
-    assert error(later, OLD_TEST) <= 0.05
+    with pytest.raises(ValueError, match="would forget"):
+        vision.finetune(draw(["large", "small"], 20, 2), old)
+    assert error(vision.finetune(OLD, old, backbone_lr=1e-3, epochs=1), OLD_TEST) == 0
     old.calibrate(*OLD.split(0.15))
     np.testing.assert_allclose(
         old.predict_proba(OLD_TEST), first.predict_proba(OLD_TEST), atol=1e-5

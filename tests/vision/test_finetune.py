@@ -135,6 +135,7 @@ def test_arrays_whose_last_channel_tells_the_class(tiny_cnn, tmp_path, count):
     vision.finetune(images, tiny_cnn, labels=labels, epochs=1, **QUICK).save(tmp_path)
     images, labels = draw(30)
     assert vision.evaluate(torch_lowrank.load(tmp_path), images, labels=labels).error.value == 0
+    assert torch_lowrank.load(tmp_path).predict(images[1]).tolist() == ["1"]
 
 
 def own_network(last):

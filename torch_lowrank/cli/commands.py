@@ -117,14 +117,15 @@ def fit(
     from torch_lowrank.cli import fitting
     from torch_lowrank.io import read_samples
 
-    inputs, held = {"images": data.is_dir()}, None
+    inputs: dict[str, Any] = {"images": data.is_dir()}
+    held = None
     if data.is_dir():
         from torch_lowrank.vision import read_images
 
         columns: dict[str, Any] = {"path": path_column, "label": y, "covariates": z or ()}
         images = read_images(data, manifest=table, group=False if no_group else group, **columns)
-        samples, held = images.samples(image_size, keep_brightness=keep_brightness), images.stated()
-        inputs["keep_brightness"] = keep_brightness
+        inputs["pixels"] = {"keep_brightness": keep_brightness, "channels": images.channels}
+        samples, held = images.samples(image_size, **inputs["pixels"]), images.stated()
         if task == "regress":
             raise ValueError(
                 f"{data}: the labels of images are classes, so --task cannot be regress"

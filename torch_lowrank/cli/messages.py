@@ -9,6 +9,7 @@ _OPTIONS = {
     "overwrite=True": "--overwrite",
     "sample_axis=": "--sample-axis ",
     "group=False": "--no-group",
+    "set backbone_lr": "give --backbone-lr",
     "keep_brightness=True": "--keep-brightness",
 }
 

@@ -56,9 +56,11 @@ def run(
         )
         columns = {}
     elif inputs.get("images"):
+        from torch_lowrank.vision.resizing import FORMAT_1_RESIZE
+
+        format_1 = {"keep_brightness": True, "channels": 3, "resize": FORMAT_1_RESIZE}
         found = images(names)
-        # Models of format 1 saw the images' own brightness.
-        samples = found.samples(shape[0], keep_brightness=inputs.get("keep_brightness", True))
+        samples = found.samples(shape[0], **inputs.get("pixels", format_1))
         columns = {"file": found.files}
     else:
         raise ValueError(f"{folder} was fitted on arrays, but {data} is not .npz, .mat or .npy")

@@ -217,6 +217,9 @@ class ImageClassifier(nn.Module):
         """`images` at this model's size, once their covariates are known to be its own."""
         if isinstance(images, Pixels):
             return images
+        shape = getattr(images, "shape", ())
+        if len(shape) == 3 and self.channels in (shape[0], shape[2]):
+            images = [images]  # type: ignore[list-item]
         images = read_images(images, covariates=self.covariates, labelled=labelled, z=z)
         if images.covariates != self.covariates:
             raise ValueError(

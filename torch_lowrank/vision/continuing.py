@@ -6,6 +6,7 @@ drawn from the model's memory, on which it must keep its answers (Li and Hoiem's
 forgetting", 2017, with replayed features in place of the new images).
 """
 
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace
 
@@ -18,14 +19,22 @@ from torch_lowrank.vision.classifier import ImageClassifier
 from torch_lowrank.vision.images import ImageSet
 
 _ENOUGH = 0.9  # of the remembered images, which allows for some weeding
-SHARE = 0.2
+_NEW_SHARE = 0.1  # of the loss; from 0.05 to 0.2 the results are alike
 _DRAWS = 128  # in each step
 
 
-def needs_replay(model: ImageClassifier, *sets: ImageSet) -> bool:
-    """Whether the model was trained on images that are not among these."""
-    if not model.memories:
-        return bool(model.history)
+def needs_replay(
+    model: ImageClassifier, sets: Sequence[ImageSet], backbone_lr: float | None
+) -> bool:
+    """Whether the model learnt from other images than these, unless a rate overrules that."""
+    if model.history and not model.memories and backbone_lr is None:
+        raise ValueError(
+            "this trained model has no memory of its images, so it would forget them; give it one "
+            "with model.calibrate(old_training, old_validation) or, if the old images are among "
+            "these, set backbone_lr"
+        )
+    if backbone_lr or not model.memories:
+        return False
     given = np.concatenate([images.fingerprints() for images in sets])
     known = set(model.classes) <= {name for images in sets for name in images.classes}
     return not known or np.isin(_remembered(model, "trained"), given).mean() < _ENOUGH
@@ -75,22 +84,13 @@ class Replay:
         self.memories = list(model.memories)
 
     def mixed_with(self, loss: Tensor) -> Tensor:
+        """A weighted mean of `loss`, on new images, and of the loss on fresh draws from each memory."""
         with torch.no_grad():
-            matrices, covariates = self._draw()
+            draws = [memory.draw(-(-_DRAWS // len(self.memories))) for memory in self.memories]
+            matrices, covariates = map(torch.cat, zip(*draws, strict=True))
             features = matrices.unflatten(2, self.teacher.grid)
             z = covariates if covariates.numel() else None
             answers = self.teacher(features, z).softmax(1)
         logits = self.head(features, z)
         answers = F.pad(answers, (0, logits.shape[1] - answers.shape[1]))
-        return F.cross_entropy(logits, answers).lerp(loss, SHARE)
-
-    def _draw(self) -> tuple[Tensor, Tensor]:
-        if self.memories:
-            draws = [memory.draw(-(-_DRAWS // len(self.memories))) for memory in self.memories]
-            features, z = map(torch.cat, zip(*draws, strict=True))
-            return features, z
-        # Without a memory, the head's own statistics are all that is known of the old images.
-        head = self.teacher
-        noise = head.mean.new_empty(_DRAWS, *head.layer.shape).normal_()
-        z = head.z_mean + head.z_scale * head.mean.new_empty(_DRAWS, len(head.z_mean)).normal_()
-        return head.mean[:, None] + head.scale[:, None] * noise, z
+        return F.cross_entropy(logits, answers).lerp(loss, _NEW_SHARE)

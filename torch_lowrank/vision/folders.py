@@ -137,7 +137,9 @@ def _with_values(
             )
     if z is not None:
         count = values["z"].shape[1]
-        values["covariates"] = covariates or tuple(f"z{i + 1}" for i in range(count))
+        values["covariates"] = (
+            covariates or images.covariates or tuple(f"z{i + 1}" for i in range(count))
+        )
         if len(values["covariates"]) != count or not np.isfinite(values["z"]).all():
             raise ValueError(f"z must hold finite numbers, in a column for each of {covariates}")
     return replace(images, **values)

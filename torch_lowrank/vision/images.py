@@ -202,14 +202,21 @@ class ImageSet:
         z = [] if self.z is None else [torch.tensor(self.z, dtype=torch.float32)]
         return z if classes is None else [*z, torch.from_numpy(self.targets(classes))]
 
-    def samples(self, size: int = 32, *, keep_brightness: bool = False) -> Samples:
+    def samples(
+        self,
+        size: int = 32,
+        *,
+        keep_brightness: bool = False,
+        channels: int | None = None,
+        resize: str = "bicubic",
+    ) -> Samples:
         """The images as grey matrices X (n, size, size), with y, z and groups, for the estimators.
 
         Unless `keep_brightness` is set, each channel of each image is first divided by its own
         level, so that the lamp and the bit depth do not matter. A large X is mapped from a
-        temporary file.
+        temporary file. `channels` and `resize` repeat what a saved model was fitted with.
         """
-        X = Pixels(self, size, self.channels).grey(keep_brightness)
+        X = Pixels(self, size, channels or self.channels, resize).grey(keep_brightness)
         return Samples(X, self.labels, self.z, self.groups, self.covariates)
 
     def check(self, channels: int | None = None) -> None:

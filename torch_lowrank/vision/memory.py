@@ -49,7 +49,7 @@ class Memory(nn.Module):
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()
         for name, tensor in tensors.items():
-            self.register_buffer(name, tensor)
+            self.register_buffer(name, tensor.contiguous())
 
     @classmethod
     def of(

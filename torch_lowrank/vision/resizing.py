@@ -37,5 +37,6 @@ def _filter(pixels: np.ndarray, size: int, extent: tuple[float, ...] | np.ndarra
     return np.dstack(list(map(np.asarray, resized)))
 
 
+FORMAT_1_RESIZE = "bicubic, to a square"
 #: By the name that a saved model records.
-RESIZES: dict[str, Resize] = {"bicubic": bicubic, "bicubic, to a square": boxes_then_bicubic}
+RESIZES: dict[str, Resize] = {"bicubic": bicubic, FORMAT_1_RESIZE: boxes_then_bicubic}

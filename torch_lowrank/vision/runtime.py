@@ -34,8 +34,8 @@ def fast_dtype(device: torch.device) -> torch.dtype | None:
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """A copy on `device` that does not wait for the work queued there."""
     if tensor.is_cpu and device.type == "cuda":
-        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
 @contextmanager

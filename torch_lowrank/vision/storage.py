@@ -16,12 +16,13 @@ from torch_lowrank.vision.classifier import ImageClassifier
 from torch_lowrank.vision.head import LowRankHead
 from torch_lowrank.vision.memory import Memory
 from torch_lowrank.vision.net import LowRankNet
+from torch_lowrank.vision.resizing import FORMAT_1_RESIZE
 from torch_lowrank.vision.runtime import evaluating
 from torch_lowrank.vision.zoo import load_cnn
 
 # The attributes that format 1 lacks, with the values under which its models predict as they did.
 _FORMAT_1: dict[str, Any] = {
-    "resize": "bicubic, to a square",
+    "resize": FORMAT_1_RESIZE,
     "views": 1,
     "relative": False,
     "keep_brightness": True,

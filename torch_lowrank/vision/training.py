@@ -28,6 +28,7 @@ from torch_lowrank.vision.recipe import Recipe, rate_factor
 
 Augment = Callable[[Tensor], Tensor] | bool | None
 
+_SHRINK = 0.3
 _LEAST_REPLAY_STEPS = 200  # a few new images are passed over more often, so that the head settles
 
 
@@ -60,7 +61,7 @@ def train(
         for part in (images, validation)
     )
     sets = images.images, validation.images
-    replay = Replay(model) if not recipe.backbone_lr and needs_replay(model, *sets) else None
+    replay = Replay(model) if needs_replay(model, sets, recipe.backbone_lr) else None
     trained = bool(model.history or model.memories)
     if trained:
         model.add_classes(images.images.classes)
@@ -76,7 +77,7 @@ def train(
             identity = checkpoints.identify(model, sets, recipe, augment, init_head)
             state = checkpoints.read_checkpoint(checkpoint, identity)
         if init_head and state is None:
-            model.init_head(images, class_weight=recipe.class_weight, progress=progress)
+            _start_head(model, images, recipe, progress)
         run = _Run(model, images, validation, recipe, augment, replay)
         if state is not None:
             run.restore(state)
@@ -87,9 +88,22 @@ def train(
     model.history = run.history
     if init_head or run.history[-1]["kept_epoch"] or not model.memories:
         model.views = recipe.views or (model.views if replay else 8 if augment is True else 1)
-        if model.memories or not replay:  # a memory of the new images alone would disown the old
-            calibration.calibrate(model, images, validation, recipe.class_weight, afresh=not replay)
+        calibration.calibrate(model, images, validation, recipe.class_weight, afresh=not replay)
     return model.eval()
+
+
+def _start_head(model: ImageClassifier, images: Pixels, recipe: Recipe, progress: bool) -> None:
+    """Fit the head to the frozen features and, if these are about to change, shrink it.
+
+    A head at full size holds the backbone to its old features, and ends up worse than a random
+    one; a shrunken one beats both (Ash and Adams, "On warm-starting neural network training").
+    """
+    model.init_head(images, class_weight=recipe.class_weight, progress=progress)
+    if recipe.epochs and recipe.head_lr and recipe.backbone_lr != 0:
+        layer = model.head.layer
+        with torch.no_grad():
+            terms = layer.coef(), layer.bias, layer.gamma
+            model.head.assign(*(None if term is None else _SHRINK * term for term in terms))
 
 
 class _Run:
