@@ -34,7 +34,7 @@ Scores = dict[str, float]
 
 
 def arrays(images: vision.ImageSet) -> list[np.ndarray]:
-    return [np.asarray(Image.open(images.root / file).convert("RGB")) for file in images.files]
+    return [np.array(Image.open(images.root / file).convert("RGB")) for file in images.files]
 
 
 def conditions(images: vision.ImageSet) -> Iterator[tuple[str, list[np.ndarray]]]:
@@ -162,7 +162,7 @@ def with_head(
     training: vision.ImageSet, test: vision.ImageSet, pooled: bool, epochs: int, **_: Any
 ) -> Scores:
     """The steps of `finetune`, with a choice of head. On a grid of one it is pooling and linear."""
-    rest, validation = training.split(0.15)
+    rest, validation = training.split(150 / len(training))  # as `finetune` does at these sizes
     with seeded(0, DEVICE):
         net = vision.LowRankNet(
             vision.load_cnn(BACKBONE), len(rest.classes), stage=3, image_size=96

@@ -79,7 +79,7 @@ def test_truncated_files_are_named(tmp_path, pattern, kept):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "version 2, newer.*upgrade"),
+        ({"format_version": 3}, "version 3, newer.*upgrade"),
         ({"format": "layers-model"}, "layers-model"),
         ({"weights": "../other.safetensors"}, "not the name of a weights file"),
     ],

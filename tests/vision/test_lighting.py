@@ -54,3 +54,17 @@ def test_classes_that_differ_only_in_brightness_are_pointed_out(tiny_cnn):
         vision.finetune(images, tiny_cnn, labels=labels, **QUICK)
     model = vision.finetune(images, tiny_cnn, labels=labels, keep_brightness=True, **QUICK)
     assert vision.evaluate(model, images, labels=labels).error.value == 0
+
+
+def test_the_noise_of_an_empty_channel_does_not_count(tiny_cnn):
+    def stored(count, seed, white):
+        images, labels = draw(count, 0, [0, 0.6, 0.2], seed)
+        images[..., 0] = np.random.default_rng(seed).exponential(0.001, images.shape[:3])
+        return (white * images).round().astype(np.uint16), labels
+
+    images, labels = stored(80, 0, 255)
+    model = vision.finetune(images, tiny_cnn, labels=labels, **QUICK)
+    images, labels = stored(20, 1, 4095)
+    assert vision.evaluate(model, images, labels=labels).error.value == 0
+    red, green, blue = model.normalize(torch.tensor(images).permute(0, 3, 1, 2)).std((0, 2, 3))
+    assert red < 0.15 * green and abs(blue / green - 1) < 0.05

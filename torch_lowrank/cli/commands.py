@@ -198,7 +198,7 @@ def finetune(
         float, Option(min=0, max=0.5, help="Fraction held out for the report; 0 for none.")
     ] = 0.2,
     validation: Annotated[
-        Path | None, Option(help="Folder that checks and calibrates. [default: a held-out 15%]")
+        Path | None, Option(help="Folder that checks and calibrates. [default: 5% to 15% held out]")
     ] = None,
     workers: Annotated[int | None, Option(min=0, help="Threads that decode images.")] = None,
     seed: Seed = 0,
@@ -219,7 +219,7 @@ def finetune(
         test=test,
         seed=seed,
         overwrite=overwrite,
-        validation=vision.read_images(validation, **columns) if validation else 0.15,
+        validation=vision.read_images(validation, **columns) if validation else None,
         backbone=load(start) if start else backbone,
         pretrained=weights or True,
         image_size=image_size,

@@ -19,7 +19,8 @@ from torch_lowrank.vision.runtime import evaluating
 if TYPE_CHECKING:
     from torch_lowrank.vision.classifier import ImageClassifier
 
-_IMAGES_FOR_STATISTICS = 256
+_IMAGES_FOR_STATISTICS = 128
+_LEAST_SIGNAL = 0.02  # no channel is shut out
 
 
 def measure_pixels(model: "ImageClassifier", pixels: Pixels) -> None:
@@ -27,14 +28,29 @@ def measure_pixels(model: "ImageClassifier", pixels: Pixels) -> None:
     if model.measured:
         return
     model.relative, model.measured = not model.keep_brightness, True
-    rows = torch.arange(0, len(pixels), -(-len(pixels) // _IMAGES_FOR_STATISTICS))
     moments = []
-    for batch in pixels.batches(list(rows.split(16))):
-        batch = relative_to_level(batch) if model.relative else batch
-        moments.append(torch.stack(torch.var_mean(batch.double(), (2, 3))))
-    variances, means = torch.cat(moments, 1)
+    for row in range(0, len(pixels), -(-len(pixels) // _IMAGES_FOR_STATISTICS)):
+        own = pixels.images.picture(row).for_network(pixels.channels)
+        image = pixels.read(row)
+        image = relative_to_level(image) if model.relative else image
+        share = torch.from_numpy(_signal_share(np.asarray(own))).expand(len(image))
+        moments.append(torch.stack([*torch.var_mean(image.double(), (1, 2)), share]))
+    variances, means, shares = torch.stack(moments, 1)
+    # Dividing by the level makes an empty channel's noise as loud as a signal. So, as in a Wiener
+    # filter, each channel is weighted by the share of its variance that is signal, in its best
+    # image, since a marker may show in few.
+    shares = shares.amax(0).clamp_min(_LEAST_SIGNAL)
+    weights = shares / shares.max() if model.relative else torch.ones_like(shares)
+    variance = (weights**2 * (variances.mean(0) + means.var(0, correction=0))).mean()
     model.mean.copy_(means.mean(0)[:, None, None])
-    model.std.fill_((variances.mean() + means.var(0, correction=0).mean()).sqrt().item() or 1)
+    model.std.copy_((variance.sqrt().item() or 1) / weights[:, None, None])
+
+
+def _signal_share(pixels: np.ndarray) -> np.ndarray:
+    """(C,) the correlation of neighbouring pixels: optics spread a signal, but not the noise."""
+    pixels = pixels - pixels.mean((0, 1), np.float64)
+    total = np.square(pixels).sum((0, 1))
+    return (pixels[1:] * pixels[:-1]).sum((0, 1)) / np.where(total > 0, total, 1)
 
 
 def calibrate(

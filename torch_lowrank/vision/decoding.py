@@ -52,13 +52,18 @@ class _TooLargeError(ValueError):
     pass
 
 
-def decode(source: Source, name: object) -> Picture:
-    """The image, or a ValueError that calls it `name` and gives the cause."""
+def decode(source: Source, name: object, draft: int | None = None) -> Picture:
+    """The image, or a ValueError that calls it `name` and gives the cause.
+
+    With `draft`, a JPEG file may be decoded at a lower resolution, with sides of at least that.
+    """
     try:
         if isinstance(source, np.ndarray | torch.Tensor):
             picture = _from_array(to_numpy(source))
         else:
-            picture = _from_pillow(source) if isinstance(source, Image.Image) else _read(source)
+            picture = (
+                _from_pillow(source) if isinstance(source, Image.Image) else _read(source, draft)
+            )
         pixels = picture.pixels
         _check_size(*pixels.shape)
         if pixels.dtype.kind not in "buif":
@@ -93,13 +98,15 @@ def _from_array(array: np.ndarray) -> Picture:
     return Picture(pixels, alpha=pixels.shape[2] == 4)
 
 
-def _read(path: str | PathLike) -> Picture:
+def _read(path: str | PathLike, draft: int | None) -> Picture:
     with Path(path).open("rb") as file:
         header = file.read(25)
     if header[:2] in (b"II", b"MM"):
         return _read_tiff(path)
     with Image.open(path, formats=_PILLOW_FORMATS) as image:
         _check_size(image.height, image.width)
+        if draft:
+            image.draft(None, (draft, draft))
         # Pillow keeps only 8 bits of colour.
         if image.format == "PNG" and header[24] == 16:
             pixels = np.atleast_3d(imagecodecs.png_decode(Path(path).read_bytes()))
@@ -160,7 +167,9 @@ def _as_light(pixels: np.ndarray, page: Any) -> np.ndarray:
     """A TIFF's samples as amounts of light, by its photometric tag."""
     kind, top = page.photometric, 2**page.bitspersample - 1
     if kind == PHOTOMETRIC.PALETTE and pixels.shape[2] == 1:
-        return page.colormap.T[pixels[..., 0].astype(np.intp)]
+        low, high = page.colormap % 256, page.colormap // 256
+        widened = ((low == 0) | (low == high)).all()  # TIFF stores even 8-bit colours in 16
+        return (high.astype(np.uint8) if widened else page.colormap).T[pixels[..., 0].astype(int)]
     if pixels.dtype == bool or page.bitspersample < 8:
         pixels, top = (pixels * (255 / top)).round().astype(np.uint8), 255
     if kind in (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.SEPARATED):

@@ -23,6 +23,7 @@ from torch_lowrank.vision.storage import settings
 from torch_lowrank.vision.training import Augment, train
 from torch_lowrank.vision.zoo import load_cnn
 
+_VALIDATION_IMAGES = 150
 _LEAST_SIDE = 6  # when the backbone trains too, the deeper stage wins on a smaller map
 
 
@@ -36,7 +37,7 @@ def finetune(
     stage: int | None = None,
     rank: int | None = None,
     keep_brightness: bool = False,
-    validation: Images | float = 0.15,
+    validation: Images | float | None = None,
     augment: Augment = True,
     checkpoint: str | Path | None = None,
     device: str | torch.device | None = None,
@@ -54,7 +55,8 @@ def finetune(
         image_size, stage, rank: as for `LowRankNet`; by default 96 pixels, stage 3 and rank 2.
         keep_brightness: as for `ImageClassifier`.
         validation: the images that check the epochs and calibrate the model, or the fraction of
-            `images` to hold out for that, in whole groups.
+            `images` to hold out for that, in whole groups. By default that is about 150 images,
+            but from 5% to 15%.
         augment, checkpoint: as for `train`.
         device: by default CUDA when present.
         workers: threads that decode images.
@@ -137,13 +139,15 @@ def _check_layout(model: ImageClassifier, asked: dict[str, Any]) -> None:
 
 
 def _training_sets(
-    images: ImageSet, validation: Images | float, seed: int, start: ImageClassifier | None
+    images: ImageSet, validation: Images | float | None, seed: int, start: ImageClassifier | None
 ) -> tuple[ImageSet, ImageSet]:
     if images.stated() is not None:
         images = images.subset(images.parts != "test")
     classes = sorted({*images.classes, *(start.classes if start else ())})
     if len(classes) < 2:
         raise ValueError(f"{images.root} needs at least two classes, but has {classes}")
+    if validation is None:  # three numbers are fitted to these images, and training misses them
+        validation = float(np.clip(_VALIDATION_IMAGES / len(images), 0.05, 0.15))
     if not isinstance(validation, int | float):
         validation = read_images(validation, covariates=images.covariates)
         validation.targets(classes)  # refuses unknown classes before any work is done

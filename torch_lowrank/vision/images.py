@@ -114,9 +114,9 @@ class ImageSet:
         """What messages call an image."""
         return str(self.root / self.files[row] if self._held(row) is None else self.files[row])
 
-    def picture(self, row: int) -> Picture:
+    def picture(self, row: int, draft: int | None = None) -> Picture:
         held, name = self._held(row), self.name(row)
-        return decode(name if held is None else held, name)
+        return decode(name if held is None else held, name, draft)
 
     def fingerprints(self) -> np.ndarray:
         """A 64-bit hash of each image's content, whatever it is called."""

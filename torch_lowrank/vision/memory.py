@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from torch_lowrank.vision.head_fit import channel_scale
 
-_FALSE_ALARMS = 0.025
+_FALSE_ALARMS = 0.015  # if log distances were normal; their longer tail gives up to twice that
 #: The score above which an image is unfamiliar.
 LIMIT = float(stats.norm.isf(_FALSE_ALARMS))
 _LEAST_TRUST = 0.01  # keeps the likeliest class ahead by more than rounding

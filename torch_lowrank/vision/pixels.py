@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from torch_lowrank.vision.decoding import Picture
 from torch_lowrank.vision.lighting import relative_to_level
-from torch_lowrank.vision.resizing import RESIZES
+from torch_lowrank.vision.resizing import FORMAT_1_GAP, FORMAT_1_RESIZE, RESIZES
 from torch_lowrank.vision.spooling import spool
 
 if TYPE_CHECKING:
@@ -58,8 +58,13 @@ class Pixels:
     def __len__(self) -> int:
         return len(self.images)
 
+    def subset(self, rows: np.ndarray) -> Self:
+        cache = None if self.cache is None else self.cache[rows]
+        return replace(self, images=self.images.subset(rows), cache=cache)
+
     def read(self, row: int) -> Tensor:
-        picture, name = self.images.picture(row), self.images.name(row)
+        draft = FORMAT_1_GAP * self.size if self.resize == FORMAT_1_RESIZE else None
+        picture, name = self.images.picture(row, draft), self.images.name(row)
         return as_tensor(picture, name, self.size, self.channels, self.resize)
 
     def batches(self, rows: list[Tensor]) -> Iterator[Tensor]:

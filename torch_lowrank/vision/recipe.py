@@ -3,7 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from torch import nn
+
 from torch_lowrank.vision.augmentation import VIEWS
+from torch_lowrank.vision.backbone import batch_norms
 
 _WARM_UP = 0.1  # of all steps
 
@@ -16,7 +19,8 @@ class Recipe:
         epochs: passes over the training images.
         batch_size: the most images for each step and process.
         head_lr, backbone_lr: peak rates of `RiemannianAdamW`. 0 freezes that part for this run.
-            The backbone's default is 5e-3 if it has batch normalisation, and 1e-4 otherwise.
+            The backbone's default is 1e-5 with attention, else 5e-3 with batch normalisation,
+            else 1e-4.
         weight_decay: for matrices and kernels, not for biases and normalisation layers.
         label_smoothing: the share of each target that is spread over all classes.
         class_weight: "balanced" makes each class count equally, however rare.
@@ -48,6 +52,13 @@ class Recipe:
             raise ValueError(f"class_weight={self.class_weight!r} must be None or 'balanced'")
         if self.views not in (None, *VIEWS):
             raise ValueError(f"views={self.views} must be one of {VIEWS}")
+
+
+def usual_rate(net: nn.Module) -> float:
+    """Batch normalisation absorbs large steps, while a pretrained transformer is undone by them."""
+    if any("Attention" in type(module).__name__ for module in net.modules()):
+        return 1e-5
+    return 5e-3 if batch_norms(net) else 1e-4
 
 
 def rate_factor(done: float) -> float:

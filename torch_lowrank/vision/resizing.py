@@ -5,6 +5,9 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
+FORMAT_1_RESIZE = "bicubic, to a square"
+FORMAT_1_GAP = 3
+
 Resize = Callable[[np.ndarray, int], np.ndarray]
 
 
@@ -19,7 +22,7 @@ def boxes_then_bicubic(pixels: np.ndarray, size: int) -> np.ndarray:
     8-bit pixels are rounded to 8 bits at each step, as Pillow did it up to version 13.0.
     """
     sides = np.array(pixels.shape[:2])
-    box = np.maximum(sides // (3 * size), 1)
+    box = np.maximum(sides // (FORMAT_1_GAP * size), 1)
     eight_bits = pixels.dtype == np.uint8
     sums = pixels.astype(np.int64 if eight_bits else np.float64)
     counts = np.ones((*sides, 1), np.int64)
@@ -37,6 +40,5 @@ def _filter(pixels: np.ndarray, size: int, extent: tuple[float, ...] | np.ndarra
     return np.dstack(list(map(np.asarray, resized)))
 
 
-FORMAT_1_RESIZE = "bicubic, to a square"
 #: By the name that a saved model records.
 RESIZES: dict[str, Resize] = {"bicubic": bicubic, FORMAT_1_RESIZE: boxes_then_bicubic}

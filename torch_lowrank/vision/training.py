@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -24,11 +25,12 @@ from torch_lowrank.vision.continuing import Replay, needs_replay
 from torch_lowrank.vision.folders import Images
 from torch_lowrank.vision.net import LowRankNet
 from torch_lowrank.vision.pixels import Pixels
-from torch_lowrank.vision.recipe import Recipe, rate_factor
+from torch_lowrank.vision.recipe import Recipe, rate_factor, usual_rate
 
 Augment = Callable[[Tensor], Tensor] | bool | None
 
-_SHRINK = 0.3
+_SHORT_RUN = 50  # steps, up to which the fitted head is the best start as it is
+_IMAGES_FOR_START = 512
 _LEAST_REPLAY_STEPS = 200  # a few new images are passed over more often, so that the head settles
 
 
@@ -93,17 +95,23 @@ def train(
 
 
 def _start_head(model: ImageClassifier, images: Pixels, recipe: Recipe, progress: bool) -> None:
-    """Fit the head to the frozen features and, if these are about to change, shrink it.
+    """Fit the head to the frozen features: roughly and shrunken, if these are about to change.
 
-    A head at full size holds the backbone to its old features, and ends up worse than a random
-    one; a shrunken one beats both (Ash and Adams, "On warm-starting neural network training").
+    A fitted head is what a short run needs. In a long one it holds the backbone to its old
+    features (Ash and Adams, "On warm-starting neural network training", 2020), so it is scaled
+    down in proportion to the number of steps.
     """
-    model.init_head(images, class_weight=recipe.class_weight, progress=progress)
-    if recipe.epochs and recipe.head_lr and recipe.backbone_lr != 0:
-        layer = model.head.layer
-        with torch.no_grad():
-            terms = layer.coef(), layer.bias, layer.gamma
-            model.head.assign(*(None if term is None else _SHRINK * term for term in terms))
+    if not (recipe.epochs and recipe.head_lr) or recipe.backbone_lr == 0:
+        model.init_head(images, class_weight=recipe.class_weight, progress=progress)
+        return
+    targets, stride = images.images.targets(model.classes), -(-len(images) // _IMAGES_FOR_START)
+    rows = np.concatenate([np.flatnonzero(targets == k)[::stride] for k in np.unique(targets)])
+    model.init_head(images.subset(rows), class_weight=recipe.class_weight, progress=progress)
+    scale = min(1, _SHORT_RUN * recipe.batch_size / (recipe.epochs * len(images)))
+    layer = model.head.layer
+    with torch.no_grad():
+        terms = layer.coef(), layer.bias, layer.gamma
+        model.head.assign(*(None if term is None else scale * term for term in terms))
 
 
 class _Run:
@@ -185,9 +193,7 @@ class _Run:
         recipe, net = self.recipe, self.model.net
         head = list(self.model.head.parameters())
         backbone = [p for p in net.parameters() if p not in set(head)]
-        backbone_lr = recipe.backbone_lr
-        if backbone_lr is None:
-            backbone_lr = 5e-3 if batch_norms(net) else 1e-4
+        backbone_lr = usual_rate(net) if recipe.backbone_lr is None else recipe.backbone_lr
         self.backbone_is_frozen = not backbone_lr
         self.idle: list[nn.Parameter] = []
         groups = []
