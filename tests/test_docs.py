@@ -3,6 +3,7 @@
 import re
 import runpy
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -27,15 +28,19 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 def prepare_microscopy(monkeypatch):
-    """A small leucorrhea/ folder, and a tiny random backbone in place of the download."""
-    rng, rows = np.random.default_rng(0), ["path,slide,diameter"]
-    for name, level in ("mold", 80), ("pyocyte", 160):
-        Path("leucorrhea", name).mkdir(parents=True)
-        for i in range(10):
-            pixels = rng.normal(level, 20, (16, 16)).astype(np.uint8)
-            Image.fromarray(pixels).save(f"leucorrhea/{name}/{i}.png")
-            rows.append(f"{name}/{i}.png,S{i},{rng.uniform(5, 9):.1f}")
-    Path("leucorrhea/manifest.csv").write_text("\n".join(rows))
+    """Two small folders of images, and a tiny random backbone in place of the download."""
+    rng, distance = np.random.default_rng(0), np.hypot(*np.mgrid[:16, :16] - 7.5)
+    for folder, radii in {
+        "leucorrhea": {"mold": 2, "pyocyte": 6},
+        "new_labels": {"clue": 4},
+    }.items():
+        rows = ["path,slide,diameter"]
+        for (name, radius), i in product(radii.items(), range(10)):
+            Path(folder, name).mkdir(parents=True, exist_ok=True)
+            pixels = rng.normal(160 - 80 * (distance < radius), 15).astype(np.uint8)
+            Image.fromarray(pixels).save(f"{folder}/{name}/{i}.png")
+            rows.append(f"{name}/{i}.png,{folder}{i},{rng.uniform(5, 9):.1f}")
+        Path(folder, "manifest.csv").write_text("\n".join(rows))
     tiny = vision.load_cnn("test_resnet", pretrained=False)
     monkeypatch.setattr(vision.finetuning, "load_cnn", lambda *_, **__: tiny)
 

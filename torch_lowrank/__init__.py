@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from torch_lowrank.manifold import FixedRank
     from torch_lowrank.saving import load, save
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "FixedRank",
     "LowRankBilinearLayer",

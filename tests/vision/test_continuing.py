@@ -7,7 +7,7 @@ import torch
 import torch_lowrank
 from torch_lowrank import vision
 from torch_lowrank.io import read_model
-from torch_lowrank.vision.continuing import new_rows
+from torch_lowrank.vision.continuing import needs_replay, new_rows
 
 RADIUS = np.hypot(*np.mgrid[:32, :32] - 15.5)
 SHAPES = {
@@ -93,3 +93,29 @@ def test_a_model_without_a_memory_is_refused_until_it_is_given_one(first):
 def test_the_layout_cannot_change(first):
     with pytest.raises(ValueError, match="image_size=64, but the model to go on from has 32"):
         vision.finetune(OLD, first, image_size=64)
+
+
+def test_a_lesson_of_few_images_still_leaves_noise_unfamiliar(first):
+    later = vision.finetune(draw(["ring"], 5, 2), first, epochs=0, progress=False)
+    assert later.is_unfamiliar(np.random.default_rng(0).random((5, 32, 32))).all()
+    # Its images count like any others, however few they are.
+    assert needs_replay(later, [OLD + draw(["ring"], 5, 3)], None)
+
+
+def test_images_of_a_replaced_memory_are_never_held_out(first):
+    other = draw(["large", "medium", "small"], 10, 4)
+    later = vision.finetune(other, first, backbone_lr=1e-4, epochs=0, progress=False)
+    held = OLD.subset(new_rows(later, OLD, 0.5, 0))
+    assert not np.isin(held.fingerprints(), first.seen("trained")).any()
+
+
+def test_validation_is_not_taken_from_the_training_images(tiny_cnn):
+    model = vision.finetune(OLD, tiny_cnn, image_size=32, epochs=0, validation=OLD_TEST)
+    with pytest.raises(ValueError, match="give validation="):
+        vision.finetune(OLD, model)
+
+
+def test_a_network_that_was_trained_elsewhere_keeps_its_normalisation(first):
+    model = vision.ImageClassifier(deepcopy(first.net), first.classes).calibrate(*OLD.split(0.2))
+    later = vision.finetune(draw(["ring"], 20, 2), model, epochs=0, progress=False)
+    assert not later.relative and torch.equal(later.mean, model.mean)

@@ -39,6 +39,8 @@ def test_channels_in_any_layout(tiff, count, layout):
         options |= {"planarconfig": layout}
     stored = np.moveaxis(planes, 0, 2) if layout in ("contig", "last") else planes
     assert_reads_as(tiff(stored, **options), planes)
+    if layout == "imagej":
+        assert_reads_as(Image.open(tiff(stored, **options)), planes)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,9 @@ def test_orientations_agree_with_pillow(tmp_path, orientation, name):
     image.save(tmp_path / name, exif=image.getexif())
     expected = np.asarray(ImageOps.exif_transpose(image))[None]
     assert_reads_as(tmp_path / name, expected, 255)
-    assert_reads_as(Image.open(tmp_path / name), expected, 255)
+    with Image.open(tmp_path / name) as loaded:
+        loaded.load()
+        assert_reads_as(loaded, expected, 255)
 
 
 def test_thumbnails_and_pyramids_are_not_planes(tmp_path):
@@ -137,7 +141,9 @@ def test_arrays_and_tensors_in_either_order():
         assert_reads_as(given, PLANES[:3])
 
 
-@pytest.mark.parametrize(("fourth", "count"), [(PLANES[3], 4), (0 * PLANES[3] + 65535, 3)])
+@pytest.mark.parametrize(
+    ("fourth", "count"), [(PLANES[3], 4), (0 * PLANES[3], 4), (0 * PLANES[3] + 65535, 3)]
+)
 def test_a_fourth_channel_is_kept_unless_it_is_opacity(tiff, fourth, count):
     path = tiff(np.dstack([RGB, fourth]), photometric="rgb", extrasamples=["unassalpha"])
     assert read_images(path, labelled=False).dataset(20)[0][0].shape == (count, 20, 20)

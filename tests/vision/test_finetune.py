@@ -15,6 +15,7 @@ from torch_lowrank import vision
 from torch_lowrank.io import read_model
 from torch_lowrank.vision.finetuning import new_classifier
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*trained or calibrated the model")
 QUICK = {"image_size": 32, "progress": False}
 
 
@@ -120,8 +121,10 @@ def test_a_stated_test_part_is_scored_and_never_trained_on(cells, tiny_cnn, tmp_
     for file in tmp_path.glob("test/*/1*.png"):
         file.unlink()
     model = vision.finetune(tmp_path, tiny_cnn, epochs=0, **QUICK)
+    assert len(model.pixels(tmp_path, labelled=True)) == 40
     assert len(model.memories[0].trained) + len(model.memories[0].held) == 40
-    assert vision.evaluate(model, tmp_path).confusion.tolist() == [[10, 0], [0, 10]]
+    with pytest.warns(UserWarning, match="20 of the 20 images trained or calibrated"):  # copies
+        assert vision.evaluate(model, tmp_path).confusion.tolist() == [[10, 0], [0, 10]]
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 8])
@@ -147,6 +150,7 @@ def own_network(last):
     "last",
     [
         lambda: [nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(24, 3)],
+        lambda: [nn.Upsample(20), nn.Flatten(), nn.Linear(2400, 3)],
         lambda: [nn.Flatten(2), torch_lowrank.LowRankBilinearLayer((6, 16), 3, rank=1)],
         lambda: [vision.LowRankHead(6, 3, grid=4)],
     ],
@@ -222,3 +226,10 @@ def test_two_processes_share_the_images_and_stay_identical(cells, tmp_path):
     assert len(seen) == len(other_seen) == 24
     assert len({*seen, *other_seen}) > 44
     assert len(read_model(tmp_path / "checkpoint").state["history"]) == 2
+
+
+def test_three_slides_are_enough(cells, tiny_cnn):
+    images = vision.read_images(cells, groups=np.arange(60) % 3)
+    training, test = images.split(0.3)
+    model = vision.finetune(training, tiny_cnn, epochs=0, **QUICK)
+    assert vision.evaluate(model, test).error.value == 0

@@ -177,6 +177,11 @@ def test_a_folder_may_state_its_own_split(tmp_path):
     rest, test = images.split()
     assert test.files.tolist() == ["test/a/1.png", "test/b/1.png"]
     assert rest.split()[1].files.tolist() == ["val/a/1.png", "val/b/1.png"]
+    assert (rest.split()[0] + test).stated() is None
+    (tmp_path / "Train/manifest.csv").write_text("path,slide")
+    with pytest.warns(UserWarning, match="manifest.csv is not used"):
+        read_images(tmp_path)
+    (tmp_path / "Train/manifest.csv").unlink()
     rows = "".join(f"\n{file},{file[-7]}" for file in images.files)
     (tmp_path / "manifest.csv").write_text(f"path,slide{rows}")
     with pytest.warns(UserWarning, match="2 groups, such as a, lie on both sides"):
@@ -230,7 +235,7 @@ def test_sets_join_across_folders_and_memory(tmp_path):
     joined = old + read_images(tmp_path / "new") + read_images([GREY[::-1]], labels=["a"])
     assert joined.labels.tolist() == ["a", "b", "c", "a"]
     assert len(set(joined.groups)) == 4
-    X = joined.samples(16, keep_brightness=True).X
+    X = joined.samples(16).X
     np.testing.assert_allclose(255 * X, [GREY, GREY, GREY, GREY[::-1]], atol=1e-3)
     corrected = old + replace(old.subset([1]), labels=np.array(["c"]))
     assert corrected.labels.tolist() == ["a", "c"]

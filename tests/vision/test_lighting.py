@@ -33,11 +33,12 @@ def test_lamp_and_bit_depth_do_not_change_the_answer(tiny_cnn, background, cell)
         assert (model.predict_proba(stored).argmax(1) == labels).all()
 
 
-def test_grey_matrices_ignore_the_lamp_unless_asked():
+def test_grey_matrices_can_ignore_the_lamp():
     images, labels = draw(4, 0.65, 0.3, 0)
     bright, dim = (vision.read_images(x, labels=labels) for x in (images, images * [0.8, 0.7, 0.6]))
-    np.testing.assert_allclose(dim.samples(8).X, bright.samples(8).X, rtol=1e-5)
-    assert (dim.samples(8, keep_brightness=True).X < 0.6).all()
+    matrices = (images.samples(8, keep_brightness=False).X for images in (dim, bright))
+    np.testing.assert_allclose(*matrices, rtol=1e-5)
+    assert (dim.samples(8).X < 0.6).all()
 
 
 def test_the_level_is_the_contraharmonic_mean_and_black_stays_black():
@@ -53,7 +54,7 @@ def test_classes_that_differ_only_in_brightness_are_pointed_out(tiny_cnn):
     with pytest.warns(UserWarning, match="keep_brightness=True"):
         vision.finetune(images, tiny_cnn, labels=labels, **QUICK)
     model = vision.finetune(images, tiny_cnn, labels=labels, keep_brightness=True, **QUICK)
-    assert vision.evaluate(model, images, labels=labels).error.value == 0
+    assert (model.predict(images).astype(int) == labels).all()
 
 
 def test_the_noise_of_an_empty_channel_does_not_count(tiny_cnn):

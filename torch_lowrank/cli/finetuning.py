@@ -24,6 +24,7 @@ def run(
     if held is not None:  # a bad test image must not cost a whole run
         channels = rest.channels if isinstance(start, str) else start.channels
         held.check(channels)
+        held.targets([*rest.classes, *([] if isinstance(start, str) else start.classes)])
     checkpoint = out / "checkpoint"
     try:
         model = vision.finetune(rest, seed=seed, checkpoint=checkpoint, **options)

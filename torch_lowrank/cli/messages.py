@@ -9,7 +9,8 @@ _OPTIONS = {
     "overwrite=True": "--overwrite",
     "sample_axis=": "--sample-axis ",
     "group=False": "--no-group",
-    "set backbone_lr": "give --backbone-lr",
+    "set backbone_lr": "set --backbone-lr",
+    "give validation=": "give --validation",
     "keep_brightness=True": "--keep-brightness",
 }
 

@@ -11,6 +11,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from torch import Tensor
 
 from torch_lowrank.vision import taps
+from torch_lowrank.vision.augmentation import view
 from torch_lowrank.vision.lighting import relative_to_level
 from torch_lowrank.vision.memory import Memory
 from torch_lowrank.vision.pixels import Pixels
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from torch_lowrank.vision.classifier import ImageClassifier
 
 _IMAGES_FOR_STATISTICS = 128
+_FEW_IMAGES = 256  # up to which a covariance gains from every view of them
 _LEAST_SIGNAL = 0.02  # no channel is shut out
 
 
@@ -29,7 +31,7 @@ def measure_pixels(model: "ImageClassifier", pixels: Pixels) -> None:
         return
     model.relative, model.measured = not model.keep_brightness, True
     moments = []
-    for row in range(0, len(pixels), -(-len(pixels) // _IMAGES_FOR_STATISTICS)):
+    for row in pixels.images.thinned(_IMAGES_FOR_STATISTICS):
         own = pixels.images.picture(row).for_network(pixels.channels)
         image = pixels.read(row)
         image = relative_to_level(image) if model.relative else image
@@ -65,19 +67,29 @@ def calibrate(
     targets = training.images.targets(model.classes)
     weights = class_weights(class_weight, targets, len(model.classes))
     logits, embeddings = model.read_all(validation)
+    earlier = model.seen("trained", "earlier") if afresh else np.empty(0, np.int64)
+    model.measured = True  # the memory holds only for this normalisation
     if afresh:
         truth = torch.from_numpy(validation.images.targets(model.classes))
         model.temperature.fill_(fit_temperature(logits, truth, weights)[0])
         del model.memories[:]
+    views = model.views if len(training) <= _FEW_IMAGES else 1
+    features = (
+        taps.as_matrix(model.head, model.run(view(images, index), *z)[1])
+        for index in range(views)
+        for images, *z in model.batches(training, views=1)
+    )
+    covariates = training.images.z
     with evaluating(model):
-        batches = model.batches(training, views=1)
         memory = Memory.of(
-            (taps.as_matrix(model.head, model.run(*batch)[1]) for batch in batches),
-            training.images.z,
-            targets,
+            features,
+            None if covariates is None else np.tile(covariates, (views, 1)),
+            np.tile(targets, views),
             embeddings,
+            next(iter(model.memories), None),
             mass=weights * torch.from_numpy(np.bincount(targets, minlength=len(weights))),
             trained=torch.from_numpy(training.images.fingerprints()),
+            earlier=torch.from_numpy(earlier),
             held=torch.from_numpy(validation.images.fingerprints()),
         )
     model.memories.append(memory.to(model.mean.device, model.mean.dtype))

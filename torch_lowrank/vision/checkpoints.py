@@ -24,7 +24,8 @@ def identify(
     columns = (
         c for s in sets for c in (s.fingerprints(), s.labels, s.groups, s.z) if c is not None
     )
-    tensors = (t for name, t in model.state_dict().items() if name not in ("mean", "std"))
+    # Rounded, since the measured pixel statistics may differ in their last bits.
+    tensors = (t.to(torch.bfloat16) for t in model.state_dict().values())
     return {
         **asdict(recipe),
         "model": settings(model),

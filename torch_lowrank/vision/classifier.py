@@ -199,6 +199,11 @@ class ImageClassifier(nn.Module):
             self.low_rank_head("a new class").widen(len(self.classes) + len(new))
             self.classes = [*self.classes, *new]
 
+    def seen(self, *kinds: str) -> np.ndarray:
+        """The fingerprints of those kinds in all memories: "trained", "held" or "earlier"."""
+        found = [i for m in self.memories for kind in kinds for i in getattr(m, kind).tolist()]
+        return np.array(found, np.int64)
+
     def low_rank_head(self, purpose: str) -> LowRankHead:
         if not isinstance(self.head, LowRankHead):
             raise ValueError(
@@ -214,10 +219,13 @@ class ImageClassifier(nn.Module):
         z: Any = None,
         workers: int | None = None,
     ) -> Pixels:
-        """`images` at this model's size, once their covariates are known to be its own."""
+        """`images` at this model's size, once their covariates are known to be its own.
+
+        Labelled ones are for learning, so a stated test part is left out.
+        """
         if isinstance(images, Pixels):
             return images
-        shape = getattr(images, "shape", ())
+        shape: Any = getattr(images, "shape", ())
         if len(shape) == 3 and self.channels in (shape[0], shape[2]):
             images = [images]  # type: ignore[list-item]
         images = read_images(images, covariates=self.covariates, labelled=labelled, z=z)
@@ -226,6 +234,7 @@ class ImageClassifier(nn.Module):
                 f"the model takes the covariates {list(self.covariates)}, "
                 f"but the images in {images.root} come with {list(images.covariates)}"
             )
+        images = images.without_test() if labelled else images
         return Pixels(images, self.image_size, self.channels, self.resize, workers)
 
     def batches(
@@ -274,13 +283,11 @@ class ImageClassifier(nn.Module):
     def _read(self, images: Tensor, z: Tensor | None = None) -> tuple[Tensor, Tensor]:
         logits, features = self.run(images, z, views=self.views)
         embeddings = memory.embed(taps.as_matrix(self.head, features))
-        logits, embeddings = (
-            x.unflatten(0, (self.views, -1)).mean(0) for x in (logits, embeddings)
-        )
-        return logits, embeddings
+        by_view = self.views, -1
+        return logits.unflatten(0, by_view).mean(0), embeddings.unflatten(0, by_view).swapaxes(0, 1)
 
     def read_all(self, images: Images | Pixels, **options: Any) -> list[Tensor]:
-        """Logits (n, K) and embeddings (n, channels), averaged over the views."""
+        """Logits (n, K), averaged over the views, and embeddings (n, views, channels)."""
         with evaluating(self):
             parts = [self._read(*batch) for batch in self.batches(images, **options)]
         return [torch.cat(part).float().cpu() for part in zip(*parts, strict=True)]

@@ -55,15 +55,17 @@ class _TooLargeError(ValueError):
 def decode(source: Source, name: object, draft: int | None = None) -> Picture:
     """The image, or a ValueError that calls it `name` and gives the cause.
 
-    With `draft`, a JPEG file may be decoded at a lower resolution, with sides of at least that.
+    With `draft`, a file is read as models of format 1 saw it: by Pillow alone, which may decode a
+    JPEG at a lower resolution, with sides of at least that.
     """
     try:
         if isinstance(source, np.ndarray | torch.Tensor):
             picture = _from_array(to_numpy(source))
+        elif isinstance(source, Image.Image) and not _is_untouched(source):
+            picture = _from_pillow(source)
         else:
-            picture = (
-                _from_pillow(source) if isinstance(source, Image.Image) else _read(source, draft)
-            )
+            path = getattr(source, "filename", source)
+            picture = _read_draft(path, draft) if draft else _read(path)  # type: ignore[arg-type]
         pixels = picture.pixels
         _check_size(*pixels.shape)
         if pixels.dtype.kind not in "buif":
@@ -98,15 +100,29 @@ def _from_array(array: np.ndarray) -> Picture:
     return Picture(pixels, alpha=pixels.shape[2] == 4)
 
 
-def _read(path: str | PathLike, draft: int | None) -> Picture:
+def _is_untouched(image: Any) -> bool:
+    """Whether Pillow has only opened a file, of which it might drop channels and bits."""
+    if not (getattr(image, "filename", "") and image.tile and image.tell() == 0):
+        return False
+    return image.format in ("TIFF", "PNG") and Path(image.filename).is_file()
+
+
+def _read_draft(path: str | PathLike, side: int) -> Picture:
+    with Image.open(path, formats=[*_PILLOW_FORMATS, "TIFF"]) as image:
+        _check_size(image.height, image.width)
+        if image.format == "TIFF" and getattr(image, "is_animated", False):
+            raise ValueError("it is a stack; save one plane to a file")
+        image.draft(None, (side, side))
+        return _from_pillow(image)
+
+
+def _read(path: str | PathLike) -> Picture:
     with Path(path).open("rb") as file:
         header = file.read(25)
     if header[:2] in (b"II", b"MM"):
         return _read_tiff(path)
     with Image.open(path, formats=_PILLOW_FORMATS) as image:
         _check_size(image.height, image.width)
-        if draft:
-            image.draft(None, (draft, draft))
         # Pillow keeps only 8 bits of colour.
         if image.format == "PNG" and header[24] == 16:
             pixels = np.atleast_3d(imagecodecs.png_decode(Path(path).read_bytes()))
@@ -167,9 +183,7 @@ def _as_light(pixels: np.ndarray, page: Any) -> np.ndarray:
     """A TIFF's samples as amounts of light, by its photometric tag."""
     kind, top = page.photometric, 2**page.bitspersample - 1
     if kind == PHOTOMETRIC.PALETTE and pixels.shape[2] == 1:
-        low, high = page.colormap % 256, page.colormap // 256
-        widened = ((low == 0) | (low == high)).all()  # TIFF stores even 8-bit colours in 16
-        return (high.astype(np.uint8) if widened else page.colormap).T[pixels[..., 0].astype(int)]
+        return page.colormap.T[pixels[..., 0].astype(np.intp)]
     if pixels.dtype == bool or page.bitspersample < 8:
         pixels, top = (pixels * (255 / top)).round().astype(np.uint8), 255
     if kind in (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.SEPARATED):

@@ -1,5 +1,6 @@
 """How well a classifier does, with intervals that respect groups."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -120,6 +121,9 @@ def evaluate(
     if (held := images.stated()) is not None:
         images = images.subset(held)
     images.targets(model.classes)  # refuses unknown classes before any work is done
+    if seen := np.isin(images.fingerprints(), model.seen("trained", "held", "earlier")).sum():
+        message = f"{seen} of the {len(images)} images trained or calibrated the model"
+        warnings.warn(f"{message}, so this test flatters it", stacklevel=2)
     probabilities, unfamiliar = model.predictions(images, **options)
     return Evaluation.from_probabilities(probabilities, images, model.classes, unfamiliar)
 

@@ -23,7 +23,7 @@ def export_classifier(model: ImageClassifier, path: str | Path, overwrite: bool)
         if isinstance(module, LowRankBilinearLayer):
             model.set_submodule(name, module.to_dense())
     for memory in model.memories:  # the graph needs no record of which images were seen
-        del memory.trained, memory.held, memory.maps
+        del memory.trained, memory.held, memory.earlier, memory.maps
     inputs = {"images": model.mean.new_zeros(2, model.channels, *[model.image_size] * 2)}
     if model.covariates:
         inputs["z"] = model.mean.new_zeros(2, len(model.covariates))

@@ -2,6 +2,7 @@
 
 import warnings
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from torch_lowrank.vision.training import Augment, train
 from torch_lowrank.vision.zoo import load_cnn
 
 _VALIDATION_IMAGES = 150
+_VALIDATION_FRACTIONS = 0.05, 0.15
 _LEAST_SIDE = 6  # when the backbone trains too, the deeper stage wins on a smaller map
 
 
@@ -141,18 +143,20 @@ def _check_layout(model: ImageClassifier, asked: dict[str, Any]) -> None:
 def _training_sets(
     images: ImageSet, validation: Images | float | None, seed: int, start: ImageClassifier | None
 ) -> tuple[ImageSet, ImageSet]:
-    if images.stated() is not None:
-        images = images.subset(images.parts != "test")
+    images = images.without_test()
     classes = sorted({*images.classes, *(start.classes if start else ())})
     if len(classes) < 2:
         raise ValueError(f"{images.root} needs at least two classes, but has {classes}")
-    if validation is None:  # three numbers are fitted to these images, and training misses them
-        validation = float(np.clip(_VALIDATION_IMAGES / len(images), 0.05, 0.15))
-    if not isinstance(validation, int | float):
+    if not isinstance(validation, int | float | None):
         validation = read_images(validation, covariates=images.covariates)
         validation.targets(classes)  # refuses unknown classes before any work is done
         return images, validation
-    if start is None:
-        return images.split(validation, seed=seed)
-    held = validation_rows(start, images, validation, seed)
+    split = images.held_out if start is None else partial(validation_rows, start, images)
+    if validation is not None:
+        held = split(validation, seed=seed)
+    else:  # three numbers are fitted to these images, and training misses them
+        fraction = np.clip(_VALIDATION_IMAGES / len(images), *_VALIDATION_FRACTIONS)
+        held = split(float(fraction), seed=seed)
+        if images.subset(held).classes != images.classes:  # a few large groups
+            held = split(_VALIDATION_FRACTIONS[1], seed=seed)
     return images.subset(~held), images.subset(held)

@@ -58,14 +58,14 @@ def read_images(
     covariates = (covariates,) if isinstance(covariates, str) else tuple(covariates)
     whole = isinstance(folder, str | os.PathLike) and (labelled or not Path(folder).is_file())
     if isinstance(folder, ImageSet):
+        if manifest or label or group is not None:
+            raise ValueError("manifest, label and group are for a folder or paths, not an ImageSet")
         images = folder
     else:
         images = _in_folder(Path(folder)) if whole else _listed(folder)  # type: ignore[arg-type]
         columns = covariates if z is None else ()
         if manifest is None and images.in_memory is None:
-            manifest = next(
-                (f for f in images.root.iterdir() if fold(f.name) == "manifest.csv"), None
-            )
+            manifest = _find_manifest(images, whole, warn=labelled and groups is None)
         if manifest is None and (named := [name for name in (label, group, *columns) if name]):
             raise ValueError(
                 f"{images.root} has no manifest.csv; give a manifest with {', '.join(named)}"
@@ -87,6 +87,24 @@ def _in_folder(root: Path) -> ImageSet:
     if not files:
         raise ValueError(f"{root} holds no images ({', '.join(IMG_EXTENSIONS)})")
     return ImageSet(root, np.array(files))
+
+
+def _find_manifest(images: ImageSet, whole: bool, warn: bool) -> Path | None:
+    """The root's own. One in a folder of a split, or just above, is pointed out."""
+
+    def inside(folder: Path) -> Path | None:
+        return next((f for f in folder.iterdir() if fold(f.name) == "manifest.csv"), None)
+
+    root = images.root
+    if (manifest := inside(root)) is None and warn:
+        tops = {file.partition("/")[0] for file in images.files if "/" in file}
+        near = [root / top for top in sorted(tops) if fold(top) in _PART_NAMES]
+        if not whole or fold(root.resolve().name) in _PART_NAMES:
+            near.append(root.resolve().parent)
+        if missed := next(filter(None, map(inside, near)), None):
+            message = f"{missed} is not used, nor are its groups; read {missed.parent} to use them"
+            warnings.warn(message, stacklevel=3)
+    return manifest
 
 
 def _listed(given: Any) -> ImageSet:

@@ -154,6 +154,8 @@ def stratified_folds(y: np.ndarray, groups: Any) -> list[tuple[np.ndarray, np.nd
                 rest, held = np.union1d(rest, held[kept]), held[~kept]
                 if len(held) and set(y[rest]) == set(y):
                     folds.append((rest, held))
+    if not folds and groups is not None:  # the choice of a penalty is not worth a refusal
+        return stratified_folds(y, None)
     if not folds:
-        raise ValueError("there are too few images or groups in each class to choose a penalty")
+        raise ValueError("there are too few images in each class to choose a penalty")
     return folds

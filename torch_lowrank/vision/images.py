@@ -3,6 +3,7 @@
 import hashlib
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from os import PathLike
@@ -96,19 +97,26 @@ class ImageSet:
     def channels(self) -> int:
         """How many channels a network gets of these images, as `read_image` counts them.
 
-        Some writers mark any fourth channel as opacity. One that always has shades is kept.
+        Some writers mark any fourth channel as opacity. It is kept unless it is plain opaque.
         """
-        rows = range(0, len(self), -(-len(self) // _IMAGES_FOR_CHANNELS))
-        counts = []
-        for row in rows:
-            try:
+        pictures = []
+        for row in self.thinned(_IMAGES_FOR_CHANNELS):
+            with suppress(ValueError):  # whoever reads the images will name all such files
                 picture = self.picture(row)
-            except ValueError:  # whoever reads the images will name all such files
-                continue
-            shaded = picture.alpha and len(np.unique(picture.pixels[..., -1])) > 2
-            counts.append(picture.pixels.shape[2] if shaded else picture.channels)
-        usual = max(counts, key=counts.count, default=3)
-        return 3 if usual == 4 and 3 in counts else usual
+                last = picture.pixels[..., -1]
+                opaque = picture.alpha and last.min() == last.max() > 0
+                pictures.append((picture.channels, picture.pixels.shape[2], picture.alpha, opaque))
+        if not pictures:
+            return 3
+        counts, planes, marked, opaque = zip(*pictures, strict=True)
+        usual = planes if all(marked) and not all(opaque) else counts
+        return max(usual, key=usual.count)
+
+    def thinned(self, count: int) -> np.ndarray:
+        """About `count` evenly spaced rows, with at least one of each class."""
+        labels = np.zeros(len(self)) if self.labels is None else self.labels
+        stride = -(-len(self) // count)
+        return np.concatenate([np.flatnonzero(labels == k)[::stride] for k in np.unique(labels)])
 
     def name(self, row: int) -> str:
         """What messages call an image."""
@@ -148,13 +156,18 @@ class ImageSet:
         present = [] if self.parts is None else [part for part in PARTS if part in self.parts]
         return np.asarray(self.parts == present[-1]) if len(present) > 1 else None
 
+    def without_test(self) -> "ImageSet":
+        return self if self.stated() is None else self.subset(self.parts != "test")
+
     def split(self, fraction: float = 0.2, *, seed: int = 0) -> tuple["ImageSet", "ImageSet"]:
         """The rest, and about `fraction` of each class, held out. A group stays on one side.
 
         Where the folder states its own split, that is returned instead.
         """
         held = self.held_out(fraction, seed=seed)
-        return self.subset(~held), self.subset(held)
+        rest = self.subset(~held)
+        rest = replace(rest, parts=None) if rest.stated() is None else rest
+        return rest, replace(self.subset(held), parts=None)
 
     def held_out(self, fraction: float, *, seed: int = 0) -> np.ndarray:
         """The second part of `split`, as a mask."""
@@ -176,12 +189,15 @@ class ImageSet:
                 splits = list(
                     splitter(folds, shuffle=True, random_state=seed).split(y, y, self.groups)
                 )
+            usable = []
             for first in range(folds):
                 # Neighbouring folds share a class's remainder, so they are taken evenly spaced.
                 chosen = (first + np.arange(count) * folds // count) % folds
                 held = np.isin(np.arange(len(y)), np.concatenate([splits[i][1] for i in chosen]))
                 if held.any() and set(y[~held]) == set(y):
-                    return held
+                    usable.append(held)
+            if usable:
+                return max(usable, key=lambda held: len(set(y[held])))
         unit, remedy = ("images", "") if self.groups is None else ("groups", "; try group=False")
         raise ValueError(
             f"{self.root} has too few {unit} to hold some out and train on every class{remedy}"
@@ -206,15 +222,15 @@ class ImageSet:
         self,
         size: int = 32,
         *,
-        keep_brightness: bool = False,
+        keep_brightness: bool = True,
         channels: int | None = None,
         resize: str = "bicubic",
     ) -> Samples:
         """The images as grey matrices X (n, size, size), with y, z and groups, for the estimators.
 
-        Unless `keep_brightness` is set, each channel of each image is first divided by its own
-        level, so that the lamp and the bit depth do not matter. A large X is mapped from a
-        temporary file. `channels` and `resize` repeat what a saved model was fitted with.
+        With `keep_brightness=False`, each channel of each image is first divided by its own level,
+        so that the lamp and the bit depth do not matter. A large X is mapped from a temporary
+        file. `channels` and `resize` repeat what a saved model was fitted with.
         """
         X = Pixels(self, size, channels or self.channels, resize).grey(keep_brightness)
         return Samples(X, self.labels, self.z, self.groups, self.covariates)

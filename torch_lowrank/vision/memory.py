@@ -19,7 +19,8 @@ _FALSE_ALARMS = 0.015  # if log distances were normal; their longer tail gives u
 #: The score above which an image is unfamiliar.
 LIMIT = float(stats.norm.isf(_FALSE_ALARMS))
 _LEAST_TRUST = 0.01  # keeps the likeliest class ahead by more than rounding
-_LEAST_SPREAD = 0.01  # of log distances, which is 0 for copies of one image
+# Log distances spread by about this much on real cells. It counts as that many held-out images.
+_PRIOR_SPREAD, _PRIOR_IMAGES = 0.15, 4
 
 
 class Memory(nn.Module):
@@ -32,6 +33,7 @@ class Memory(nn.Module):
         centres, whitening: (M, C) and (C, C), the mean embeddings and a root of their precision.
         usual, spread: location and scale of the log distance of held-out images.
         trained, held: the fingerprints of the training and the validation images.
+        earlier: those of training images whose memories this one has replaced.
     """
 
     mass: Tensor
@@ -45,6 +47,7 @@ class Memory(nn.Module):
     spread: Tensor
     trained: Tensor
     held: Tensor
+    earlier: Tensor
 
     def __init__(self, **tensors: Tensor) -> None:
         super().__init__()
@@ -58,6 +61,7 @@ class Memory(nn.Module):
         z: np.ndarray | None,
         targets: np.ndarray,
         held_out: Tensor,
+        first: "Memory | None" = None,
         **known: Tensor,
     ) -> Self:
         """Summarise batches of `features` (B, C, P), and set the limit by `held_out` embeddings."""
@@ -90,11 +94,11 @@ class Memory(nn.Module):
             "whitening": _whitening(embeddings - centres[members]),
         }
         memory = cls(**{name: value.float() for name, value in statistics.items()}, **known)
-        memory._set_limit(memory._log_distance(held_out.float().cpu()))
+        memory._set_limit(memory._log_distance(held_out.float().cpu()), first)
         return memory
 
     def score(self, embeddings: Tensor) -> Tensor:
-        """How far (B, C) lie from the nearest class, as a normal score among held-out images."""
+        """How far (B, views, C) lie from the nearest class, as a normal score of held-out ones."""
         return (self._log_distance(embeddings) - self.usual) / self.spread
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
@@ -109,17 +113,23 @@ class Memory(nn.Module):
         return maps, z + self.z_noise * torch.randn_like(z)
 
     def _log_distance(self, embeddings: Tensor) -> Tensor:
-        """The logarithm of the Mahalanobis distance to the nearest centre."""
-        gaps = (embeddings @ self.whitening)[:, None] - self.centres @ self.whitening
-        return gaps.square().sum(2).amin(1).clamp_min(1e-6).log() / 2
+        """The logarithm of the Mahalanobis distance to the nearest centre, averaged over views."""
+        gaps = (embeddings @ self.whitening)[:, :, None] - self.centres @ self.whitening
+        return gaps.square().sum(3).amin(2).clamp_min(1e-6).log().mean(1) / 2
 
-    def _set_limit(self, log_distances: Tensor) -> None:
-        """Scale the scores so that `LIMIT` is Student's prediction bound for one more image."""
-        n = len(log_distances)
-        spread, usual = torch.std_mean(log_distances, correction=min(n - 1, 1))
-        bound = stats.t.isf(_FALSE_ALARMS, n - 1) * (1 + 1 / n) ** 0.5 if n > 1 else np.inf
+    def _set_limit(self, log_distances: Tensor, first: "Memory | None") -> None:
+        """Scale the scores to be standard normal for one more held-out image.
+
+        A later lesson has few such images, and one stray among them would open the whole model
+        to anything. So it takes their median, and the spread of the `first`.
+        """
+        n, usual = len(log_distances), log_distances.mean()
+        squares = (log_distances - usual).square().sum() + _PRIOR_IMAGES * _PRIOR_SPREAD**2
+        spread = (squares / (n - 1 + _PRIOR_IMAGES) * (1 + 1 / n)).sqrt()
+        if first is not None:
+            usual, spread = log_distances.quantile(0.5), first.spread.cpu().clone()
         self.register_buffer("usual", usual)
-        self.register_buffer("spread", spread.clamp_min(_LEAST_SPREAD) * (bound / LIMIT))
+        self.register_buffer("spread", spread)
 
 
 def embed(features: Tensor) -> Tensor:

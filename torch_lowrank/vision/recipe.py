@@ -19,7 +19,7 @@ class Recipe:
         epochs: passes over the training images.
         batch_size: the most images for each step and process.
         head_lr, backbone_lr: peak rates of `RiemannianAdamW`. 0 freezes that part for this run.
-            The backbone's default is 1e-5 with attention, else 5e-3 with batch normalisation,
+            The backbone's default is 5e-3 with batch normalisation, else 1e-5 with attention,
             else 1e-4.
         weight_decay: for matrices and kernels, not for biases and normalisation layers.
         label_smoothing: the share of each target that is spread over all classes.
@@ -56,9 +56,10 @@ class Recipe:
 
 def usual_rate(net: nn.Module) -> float:
     """Batch normalisation absorbs large steps, while a pretrained transformer is undone by them."""
-    if any("Attention" in type(module).__name__ for module in net.modules()):
-        return 1e-5
-    return 5e-3 if batch_norms(net) else 1e-4
+    if batch_norms(net):
+        return 5e-3
+    attends = any("attn" in name or "attention" in name for name, _ in net.named_parameters())
+    return 1e-5 if attends else 1e-4
 
 
 def rate_factor(done: float) -> float:

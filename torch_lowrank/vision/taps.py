@@ -13,6 +13,8 @@ from torch_lowrank.vision.net import LowRankNet
 from torch_lowrank.vision.runtime import evaluating
 from torch_lowrank.vision.stages import tensor_in
 
+_MOST_CHANNELS = 2048
+
 
 def find_head(net: nn.Module, blank: Tensor, z: Tensor | None) -> tuple[str, int]:
     """The name of the net's `LowRankHead`, or of the last layer that it runs, and its K logits."""
@@ -70,7 +72,11 @@ def as_matrix(head: nn.Module, features: Tensor) -> Tensor:
     """A head's input as (B, channels, positions)."""
     if isinstance(head, LowRankHead):
         return head.as_matrix(features)
-    return features[..., None].flatten(2)
+    # A flattened map is too wide for a covariance matrix, so neighbours stand for positions.
+    matrices = features[..., None].flatten(2)
+    run = -(-matrices.shape[1] // _MOST_CHANNELS)
+    matrices = nn.functional.pad(matrices, (0, 0, 0, -matrices.shape[1] % run))
+    return matrices.unflatten(1, (-1, run)).flatten(2)
 
 
 @contextmanager

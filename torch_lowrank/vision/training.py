@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -23,6 +22,7 @@ from torch_lowrank.vision.backbone import batch_norms
 from torch_lowrank.vision.classifier import ImageClassifier
 from torch_lowrank.vision.continuing import Replay, needs_replay
 from torch_lowrank.vision.folders import Images
+from torch_lowrank.vision.head import LowRankHead
 from torch_lowrank.vision.net import LowRankNet
 from torch_lowrank.vision.pixels import Pixels
 from torch_lowrank.vision.recipe import Recipe, rate_factor, usual_rate
@@ -53,7 +53,7 @@ def train(
 
     Args:
         augment: True for random turns, shifts and contrast; or a transform of one image (C, S, S).
-        init_head: first fit the head to the frozen features.
+        init_head: first fit a `LowRankHead` to the frozen features, if every class has images.
         checkpoint: a folder in which each epoch is saved, and from which the same run resumes.
     """
     device = model.mean.device
@@ -69,7 +69,8 @@ def train(
         model.add_classes(images.images.classes)
     if replay:
         recipe = replace(recipe, backbone_lr=0, epochs=max(recipe.epochs, 1))
-    init_head = init_head and not replay and set(model.classes) <= set(images.images.classes)
+    can_fit = isinstance(model.head, LowRankHead) and set(model.classes) <= set(sets[0].classes)
+    init_head = init_head and can_fit and not replay
     calibration.measure_pixels(model, images)
 
     with runtime.process_group(device):
@@ -104,8 +105,7 @@ def _start_head(model: ImageClassifier, images: Pixels, recipe: Recipe, progress
     if not (recipe.epochs and recipe.head_lr) or recipe.backbone_lr == 0:
         model.init_head(images, class_weight=recipe.class_weight, progress=progress)
         return
-    targets, stride = images.images.targets(model.classes), -(-len(images) // _IMAGES_FOR_START)
-    rows = np.concatenate([np.flatnonzero(targets == k)[::stride] for k in np.unique(targets)])
+    rows = images.images.thinned(_IMAGES_FOR_START)
     model.init_head(images.subset(rows), class_weight=recipe.class_weight, progress=progress)
     scale = min(1, _SHORT_RUN * recipe.batch_size / (recipe.epochs * len(images)))
     layer = model.head.layer
@@ -150,7 +150,9 @@ class _Run:
         """Run the epochs that are left."""
         net, epochs = self.model.net, self.recipe.epochs
         if dist.is_initialized():
-            net = DistributedDataParallel(net)
+            net = DistributedDataParallel(
+                net, find_unused_parameters=not isinstance(net, LowRankNet)
+            )
         with tqdm(
             desc="training",
             total=epochs * self.passes * self.steps,
