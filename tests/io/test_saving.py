@@ -95,3 +95,14 @@ def test_image_classifier_of_format_1(tmp_path):
     np.testing.assert_allclose(
         model.predict_proba(tmp_path)[0], [0.23503, 0.71649, 0.048476], rtol=1e-3
     )
+
+
+def test_image_classifier_of_format_2():
+    radius, texture = np.hypot(*np.mgrid[:32, :32] - 15.5), np.sin(np.arange(1024) ** 2)
+    disc = np.uint8(80 + 90 * (radius < 7) + 20 * texture.reshape(32, 32))
+    model = torch_lowrank.load(FIXTURES / "format_2" / "image_classifier")
+    assert model.classes == ["large", "small", "medium"]
+    probabilities, unfamiliar = model.predictions([disc, np.eye(32)], z=[1007, 1007])
+    expected = [[0.142146, 0.198616, 0.659238], [0.334646, 0.331957, 0.333397]]
+    np.testing.assert_allclose(probabilities, expected, rtol=1e-3)
+    assert unfamiliar.tolist() == [False, True]

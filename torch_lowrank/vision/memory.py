@@ -13,8 +13,6 @@ from scipy import stats
 from sklearn.covariance import oas
 from torch import Tensor, nn
 
-from torch_lowrank.vision.head_fit import channel_scale
-
 _FALSE_ALARMS = 0.015  # if log distances were normal; their longer tail gives up to twice that
 #: The score above which an image is unfamiliar.
 LIMIT = float(stats.norm.isf(_FALSE_ALARMS))
@@ -161,8 +159,8 @@ def doubt(probabilities: Tensor, scores: Tensor, memories: Sequence[Memory]) -> 
 
 def _whitening(residuals: Tensor) -> Tensor:
     """Upper triangular W with W Wᵀ = Σ⁻¹, for the oracle-approximating shrinkage estimate Σ."""
-    scale = channel_scale(residuals.square().mean(0))
-    identity = torch.eye(len(scale), dtype=residuals.dtype)
-    correlation = torch.from_numpy(oas((residuals / scale).numpy(), assume_centered=True)[0])
-    root = torch.linalg.cholesky(correlation + 1e-6 * identity)  # copies of one image give 0
-    return torch.linalg.solve_triangular(root.T, identity, upper=True) / scale[:, None]
+    identity = torch.eye(residuals.shape[1], dtype=residuals.dtype)
+    covariance = torch.from_numpy(oas(residuals.numpy(), assume_centered=True)[0])
+    floor = 1e-6 * (covariance.diagonal().mean().item() or 1)  # copies of one image give 0
+    root = torch.linalg.cholesky(covariance + floor * identity)
+    return torch.linalg.solve_triangular(root.T, identity, upper=True)
