@@ -22,9 +22,11 @@ def rows(seed: int, scale: float, device: torch.device) -> Iterator[Row]:
         images = read_images(folder)
         options = {"pretrained": False, "image_size": SIZE, "device": device, "progress": False}
         model = finetune(images, epochs=0, **options)
+        single = finetune(images, epochs=0, views=1, **options)
         jobs: dict[str, Callable[[], Any]] = {
             "read": lambda: [read_image(images.root / file, SIZE).shape for file in images.files],
-            "predict": partial(model.predict, images),
+            "predict, eight views": partial(model.predict, images),
+            "predict, one view": partial(single.predict, images),
             "init_head": partial(model.init_head, images),
             "finetune, one epoch": partial(finetune, images, epochs=1, **options),
         }

@@ -24,7 +24,7 @@ def test_scores_follow_the_mahalanobis_distance():
     steps = np.tril(np.ones((6, 6))) / 3
     precision = np.linalg.inv(steps @ steps.T)
     expected = cdist(points, [[6] * 6, [9] * 6], "mahalanobis", VI=precision).min(1)
-    got = (memory.score(points[:, None]) * memory.spread + memory.usual).exp()
+    got = (memory.score(points[:, None]) * memory.spread[0] + memory.usual[0]).exp()
     np.testing.assert_allclose(got, expected, rtol=0.03)
 
 
@@ -59,3 +59,14 @@ def test_a_model_flags_blanks_and_noise(model, parts):
     assert model.is_unfamiliar(strange, z=z).all()
     assert model.predict_proba(strange, z=z).max() < 0.4
     assert model.is_unfamiliar(parts[1]).mean() < 0.15
+
+
+def test_each_count_of_views_has_its_own_limit():
+    def in_eight_views(count):
+        return embed(gaussian_features(count)[0])[:, None] + torch.randn(count, 8, 6)
+
+    features, labels = gaussian_features(200)
+    memory = Memory.of([features], None, labels, in_eight_views(300), mass=torch.ones(2))
+    for views in 1, 2, 4, 8:
+        spread, mean = torch.std_mean(memory.score(in_eight_views(1000)[:, :views]))
+        assert abs(mean) < 0.25 and abs(spread - 1) < 0.2

@@ -13,6 +13,8 @@ from scipy import stats
 from sklearn.covariance import oas
 from torch import Tensor, nn
 
+from torch_lowrank.vision.augmentation import VIEWS
+
 _FALSE_ALARMS = 0.015  # if log distances were normal; their longer tail gives up to twice that
 #: The score above which an image is unfamiliar.
 LIMIT = float(stats.norm.isf(_FALSE_ALARMS))
@@ -29,7 +31,8 @@ class Memory(nn.Module):
         maps, z: (M, C, P) and (M, p), the classes' means.
         noise, z_noise: (C,) and (p,), the spread between positions and within classes.
         centres, whitening: (M, C) and (C, C), the mean embeddings and a root of their precision.
-        usual, spread: location and scale of the log distance of held-out images.
+        usual, spread: location and scale of the log distance of held-out images, for each count in
+            `VIEWS`, since an average over more views lies nearer to its centre.
         trained, held: the fingerprints of the training and the validation images.
         earlier: those of training images whose memories this one has replaced.
     """
@@ -92,12 +95,13 @@ class Memory(nn.Module):
             "whitening": _whitening(embeddings - centres[members]),
         }
         memory = cls(**{name: value.float() for name, value in statistics.items()}, **known)
-        memory._set_limit(memory._log_distance(held_out.float().cpu()), first)
+        memory._set_limit(held_out.float().cpu(), first)
         return memory
 
     def score(self, embeddings: Tensor) -> Tensor:
         """How far (B, views, C) lie from the nearest class, as a normal score of held-out ones."""
-        return (self._log_distance(embeddings) - self.usual) / self.spread
+        index = VIEWS.index(embeddings.shape[1])
+        return (self._log_distance(embeddings) - self.usual[index]) / self.spread[index]
 
     def draw(self, count: int) -> tuple[Tensor, Tensor]:
         """Features (count, C, P) and z (count, p) like those of the remembered images."""
@@ -111,21 +115,22 @@ class Memory(nn.Module):
         return maps, z + self.z_noise * torch.randn_like(z)
 
     def _log_distance(self, embeddings: Tensor) -> Tensor:
-        """The logarithm of the Mahalanobis distance to the nearest centre, averaged over views."""
-        gaps = (embeddings @ self.whitening)[:, :, None] - self.centres @ self.whitening
-        return gaps.square().sum(3).amin(2).clamp_min(1e-6).log().mean(1) / 2
+        """The logarithm of the Mahalanobis distance from the views' mean to the nearest centre."""
+        gaps = embeddings.mean(1, keepdim=True) @ self.whitening - self.centres @ self.whitening
+        return gaps.square().sum(2).amin(1).clamp_min(1e-6).log() / 2
 
-    def _set_limit(self, log_distances: Tensor, first: "Memory | None") -> None:
+    def _set_limit(self, held_out: Tensor, first: "Memory | None") -> None:
         """Scale the scores to be standard normal for one more held-out image.
 
         A later lesson has few such images, and one stray among them would open the whole model
         to anything. So it takes their median, and the spread of the `first`.
         """
-        n, usual = len(log_distances), log_distances.mean()
-        squares = (log_distances - usual).square().sum() + _PRIOR_IMAGES * _PRIOR_SPREAD**2
+        log_distances = torch.stack([self._log_distance(held_out[:, :n]) for n in VIEWS], 1)
+        n, usual = len(log_distances), log_distances.mean(0)
+        squares = (log_distances - usual).square().sum(0) + _PRIOR_IMAGES * _PRIOR_SPREAD**2
         spread = (squares / (n - 1 + _PRIOR_IMAGES) * (1 + 1 / n)).sqrt()
         if first is not None:
-            usual, spread = log_distances.quantile(0.5), first.spread.cpu().clone()
+            usual, spread = log_distances.quantile(0.5, 0), first.spread.cpu().clone()
         self.register_buffer("usual", usual)
         self.register_buffer("spread", spread)
 
