@@ -1,6 +1,6 @@
 """Measure `finetune` beside the usual timm recipe, on folders of cell crops with a `group` column.
 
-    python scripts/microscopy.py FOLDER FOLDER --out RESULTS [--parts rival heads frozen]
+    python scripts/microscopy.py FOLDER FOLDER --out RESULTS [--parts rival heads]
 
 A quarter of each folder is held out by group, once for each seed in --splits, and nothing is
 chosen on it. The crops of each folder are the foreign ones of the other. Every result is stored in
@@ -158,21 +158,16 @@ def going_on(
     return scores
 
 
-def with_head(
-    training: vision.ImageSet, test: vision.ImageSet, pooled: bool, epochs: int, **_: Any
-) -> Scores:
-    """The steps of `finetune`, with a choice of head. On a grid of one it is pooling and linear."""
+def with_pooled_head(training: vision.ImageSet, test: vision.ImageSet, **_: Any) -> Scores:
+    """The steps of `finetune` with a head on a grid of one, which is pooling and a linear map."""
     rest, validation = training.split(150 / len(training))  # as `finetune` does at these sizes
     with seeded(0, DEVICE):
         net = vision.LowRankNet(
             vision.load_cnn(BACKBONE), len(rest.classes), stage=3, image_size=96
         )
-        if pooled:
-            net.head = vision.LowRankHead(net.backbone.channels, len(rest.classes), grid=1)
+        net.head = vision.LowRankHead(net.backbone.channels, len(rest.classes), grid=1)
     model = vision.ImageClassifier(net, rest.classes).to(DEVICE)
-    vision.train(
-        model, rest, validation, vision.Recipe(epochs=epochs), init_head=True, progress=False
-    )
+    vision.train(model, rest, validation, vision.Recipe(), init_head=True, progress=False)
     scores = {"clean": error(model.predict(test), test)}
     model.views = 1
     return scores | {"clean, one view": error(model.predict(test), test)}
@@ -180,13 +175,7 @@ def with_head(
 
 PARTS: dict[str, dict[str, Callable[..., Scores]]] = {
     "rival": {"rival": rival, "finetune": ours},
-    "heads": {
-        "finetune, pooled head": partial(with_head, pooled=True, epochs=vision.Recipe.epochs)
-    },
-    "frozen": {
-        "frozen, pooled head": partial(with_head, pooled=True, epochs=0),
-        "frozen, low-rank head": partial(with_head, pooled=False, epochs=0),
-    },
+    "heads": {"finetune, pooled head": with_pooled_head},
 }
 
 
